@@ -1,0 +1,49 @@
+"""Finds the layers of an ONNX model that must stay in FP32, so that the rest can run in FP16.
+
+The names in `__all__` are the public API. Every submodule is private and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpsearch.pipeline.apply import apply
+    from mpsearch.pipeline.optimize import optimize
+    from mpsearch.pipeline.result import Result
+    from mpsearch.records.errors import BackendUnavailableError, InputError, MpsearchError
+    from mpsearch.records.manifest import Manifest
+    from mpsearch.records.options import Options
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendUnavailableError",
+    "InputError",
+    "Manifest",
+    "MpsearchError",
+    "Options",
+    "Result",
+    "apply",
+    "optimize",
+]
+
+# Imported on first use, so that `apply` and `--help` do not pay for Optuna and pandas.
+_HOMES = {
+    "BackendUnavailableError": "records.errors",
+    "InputError": "records.errors",
+    "Manifest": "records.manifest",
+    "MpsearchError": "records.errors",
+    "Options": "records.options",
+    "Result": "pipeline.result",
+    "apply": "pipeline.apply",
+    "optimize": "pipeline.optimize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mpsearch' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"mpsearch.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Minimal failing subgraphs, and model summaries."""

@@ -1,0 +1,146 @@
+"""The normalised model: a flat table of nodes, and who writes and reads each tensor."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from mpsearch.model.kinds import Kind, kind_of
+from mpsearch.model.rounding import range_problem
+from mpsearch.records.assignment import Array, Assignment, Mask, Precision
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    position: int
+    """Its place in `Model.nodes`, and so in every mask."""
+    index: int
+    """The number that users see, which also counts Constant nodes."""
+    name: str
+    op_type: str
+    proto: onnx.NodeProto
+    owner: int | None
+    """The position of the If, Loop or Scan whose body holds it."""
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    half_reads: frozenset[int]
+    """The slots of `reads` that are FP16 when the node is."""
+    half_writes: frozenset[int]
+    fixed: Precision | None
+    """The precision of a float node that has no choice."""
+    lock: str | None
+    """Why it has none."""
+    generated_name: bool
+
+    @property
+    def flexible(self) -> bool:
+        return bool(self.half_reads or self.half_writes)
+
+    @property
+    def is_layer(self) -> bool:
+        return self.flexible or self.fixed is not None
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.op_type)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        found = [onnx.helper.get_attribute_value(item) for item in self.proto.attribute if item.name == name]
+        return found[0] if found else default
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Nothing mutates a model, its proto or its arrays."""
+
+    path: Path
+    files: tuple[Path, ...]
+    """The model file, then its data files."""
+    proto: onnx.ModelProto
+    """Large initializers are stubs, whose location is their name in `constants`."""
+    nodes: tuple[Node, ...]
+    """In topological order; the nodes of a body follow their owner."""
+    dtypes: dict[str, int]
+    constants: dict[str, Array]
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(info.name for info in self.proto.graph.output))
+
+    @cached_property
+    def overridable(self) -> frozenset[str]:
+        """Initializers that are inputs too, and so keep their type."""
+        return frozenset(info.name for info in self.proto.graph.input if info.name in self.constants)
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def writer(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.writes if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        readers: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(filter(None, node.reads)):
+                readers.setdefault(name, []).append(node)
+        return readers
+
+    @cached_property
+    def half_writer(self) -> dict[str, int]:
+        """For each tensor that is FP16 when its writer is, the writer's position."""
+        return {node.writes[slot]: node.position for node in self.nodes for slot in sorted(node.half_writes)}
+
+    @cached_property
+    def touching(self) -> dict[str, list[int]]:
+        """For each FP32 tensor, the positions of the nodes that round it if they are FP16."""
+        touching = {name: [position] for name, position in self.half_writer.items()}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.reads[slot] for slot in sorted(node.half_reads)):
+                touching.setdefault(name, []).append(node.position)
+        return touching
+
+    @cached_property
+    def flexible(self) -> Mask:
+        return np.array([node.flexible for node in self.nodes], bool)
+
+    @cached_property
+    def out_of_range(self) -> dict[str, str]:
+        """The constants that FP16 cannot hold and a flexible node reads, each with its problem."""
+        problems = {name: range_problem(self.constants[name]) for name in self.touching if name in self.constants}
+        return {name: problem for name, problem in problems.items() if problem}
+
+    @cached_property
+    def derived_from_constants(self) -> frozenset[str]:
+        """Tensors that an engine computes once, at build time."""
+        known = set(self.constants)
+        for node in self.nodes:
+            if node.reads and all(name in known for name in node.reads if name):
+                known.update(node.writes)
+        return frozenset(known)
+
+    def is_float(self, name: str) -> bool:
+        return self.dtypes.get(name) in (TensorProto.FLOAT, TensorProto.FLOAT16)
+
+    def mask(self, positions: Iterable[int] = ()) -> Mask:
+        mask = np.zeros(len(self.nodes), bool)
+        mask[list(positions)] = True
+        return mask
+
+    def saturated(self, fp16: Mask) -> list[str]:
+        """The constants that these FP16 nodes read although they do not fit."""
+        return sorted(name for name in self.out_of_range if fp16[self.touching[name]].any())
+
+    def all_fp16(self) -> Assignment:
+        """The baseline: every node that can be FP16, with plain rounding and no guard."""
+        return Assignment.of(self.flexible, saturate=not self.out_of_range)
+
+    def all_fp32(self) -> Assignment:
+        return Assignment.of(self.mask())

@@ -1,0 +1,59 @@
+"""Describes a model's inputs, with the limits that their readers put on valid values."""
+
+from collections.abc import Iterator
+
+from onnx import helper
+
+from mpsearch.model.graph import Model, Node
+from mpsearch.model.kinds import KEEPS_VALUES
+from mpsearch.records.errors import InputError
+from mpsearch.records.signature import InputSpec
+
+
+def input_specs(model: Model) -> list[InputSpec]:
+    """The inputs that a sample must give."""
+    specs = []
+    for info in model.proto.graph.input:
+        if info.name in model.constants:
+            continue
+        tensor = info.type.tensor_type
+        if not tensor.elem_type:
+            raise InputError(f"Input '{info.name}' of {model.path} is not a tensor. Export the model with tensor inputs.")
+        dims = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+            for dim in tensor.shape.dim
+        )
+        specs.append(
+            InputSpec(
+                info.name,
+                helper.tensor_dtype_to_np_dtype(tensor.elem_type),
+                dims if tensor.HasField("shape") else None,
+                min(_table_sizes(model, info.name), default=None),
+                next(_channels(model, info.name), None),
+            )
+        )
+    return specs
+
+
+def _uses(model: Model, name: str, through: frozenset[str]) -> Iterator[tuple[Node, str]]:
+    """The readers of `name`, and of what the op types `through` make of it."""
+    pending, seen = [name], {name}
+    while pending:
+        current = pending.pop()
+        for node in model.readers.get(current, ()):
+            yield node, current
+            if node.op_type in through and node.reads[0] == current and node.writes[0] not in seen:
+                seen.add(node.writes[0])
+                pending.append(node.writes[0])
+
+
+def _table_sizes(model: Model, name: str) -> Iterator[int]:
+    for node, read in _uses(model, name, KEEPS_VALUES | {"Slice", "Tile", "Gather"}):
+        if node.op_type == "Gather" and node.reads[1] == read and node.reads[0] in model.constants:
+            yield model.constants[node.reads[0]].shape[node.attribute("axis", 0)]
+
+
+def _channels(model: Model, name: str) -> Iterator[int]:
+    for node, _ in _uses(model, name, frozenset({"Cast", "Identity", "Sub", "Div", "Mul", "Add", "Pad", "Unsqueeze"})):
+        if node.op_type == "Conv" and node.reads[1] in model.constants:
+            yield model.constants[node.reads[1]].shape[1] * node.attribute("group", 1)

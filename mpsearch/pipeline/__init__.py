@@ -1,0 +1,1 @@
+"""A module per job: the Python API behind each command."""

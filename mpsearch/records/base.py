@@ -1,0 +1,44 @@
+"""The base of records that are stored as JSON."""
+
+import base64
+import zlib
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
+
+from mpsearch.records.assignment import Assignment, Floats
+
+
+class Record(BaseModel):
+    """Frozen, finite, and blind to keys that a later release may add."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+
+def _pack(values: Floats) -> str:
+    return base64.b64encode(zlib.compress(values.astype("<f8").tobytes())).decode()
+
+
+def _unpack(value: Any) -> Floats:
+    if isinstance(value, str):
+        value = np.frombuffer(zlib.decompress(base64.b64decode(value)), "<f8")
+    return np.array(value, np.float64)
+
+
+PackedFloats = Annotated[Floats, PlainValidator(_unpack), PlainSerializer(_pack)]
+PackedAssignment = Annotated[
+    Assignment,
+    PlainValidator(lambda value: Assignment.decode(value) if isinstance(value, str) else value),
+    PlainSerializer(Assignment.encode),
+]
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's first complaint as one sentence."""
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return message
+    given = "" if first["type"] in ("missing", "value_error") else f", not {first['input']!r:.80}"
+    return f"{'.'.join(map(str, first['loc']))}: {message[0].lower()}{message[1:]}{given}"

@@ -1,0 +1,38 @@
+"""The exceptions of mpsearch. A message names the file or node, the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MpsearchError(Exception):
+    """Root of every error that mpsearch raises on purpose. Exit status 1."""
+
+
+class InputError(MpsearchError):
+    """The model, samples, options or manifest cannot be used as given. Exit status 2."""
+
+
+class BackendUnavailableError(InputError):
+    """The backend cannot run on this machine. Exit status 2."""
+
+
+class CandidateError(MpsearchError):
+    """One candidate did not build or run. A search records it and goes on."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest known word; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names for a message, and how many more there are."""
+    words = [str(name) for name in names]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def brief(error: BaseException, most: int = 500) -> str:
+    """A library's error as one line of bounded length."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"

@@ -1,0 +1,71 @@
+"""Reading text as editors save it, and writing files whole or not at all."""
+
+import codecs
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mpsearch.records.errors import InputError, MpsearchError
+
+STAGING_PREFIX = ".mpsearch-staging-"
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, with or without a byte order mark."""
+    try:
+        raw = path.read_bytes()
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Check the path, or save the file as UTF-8.") from None
+
+
+def file_digest(*paths: Path) -> str:
+    """The SHA-256 of the files' bytes, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turns a full disk or a read-only folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise MpsearchError(
+            f"Cannot write to {folder}: {error.strerror or error}. Free some space or choose another folder; "
+            "earlier results are unchanged."
+        ) from None
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder. If the block succeeds, its files replace their namesakes in `folder`."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
+        try:
+            yield staging
+            # A model's data file goes before the model that names it.
+            files = sorted(staging.iterdir(), reverse=True)
+            for path in files:
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            for path in files:
+                path.replace(folder / path.name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with staged(path.parent) as staging:
+        (staging / path.name).write_bytes(content.encode() if isinstance(content, str) else content)

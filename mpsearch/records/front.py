@@ -1,0 +1,158 @@
+"""The Pareto front of measured points, and the choice among them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.base import Record
+from mpsearch.records.measurement import Measurement, Scores
+from mpsearch.records.options import ObjectiveName
+
+Origin = Literal["fp32", "all-fp16", "bisection", "manifest", "engine-bisection", "planned", "sampler"]
+TargetStatus = Literal["met", "missed", "unverified"]
+TIE = 0.005
+"""Estimates and shares this close, relatively, count as equal."""
+
+
+class Goals(Record):
+    objective: ObjectiveName
+    target_qps: float | None
+    min_similarity: float
+    floors: dict[str, float]
+    """The least similarity of each output that counts."""
+
+    def load(self, scores: Scores) -> float:
+        """The share of the allowed error that the worst output uses, margins included. Above 1 fails."""
+        if scores.failure:
+            return math.inf
+        return max((1 - scores.outputs[name].cautious) / (1 - floor + 1e-12) for name, floor in self.floors.items())
+
+    def passes(self, scores: Scores) -> bool:
+        return self.load(scores) <= 1
+
+    def shortfalls(self, scores: Scores) -> list[str]:
+        """A sentence for each output that is below its floor, margins aside."""
+        return [
+            f"similarity of '{name}' is {score:.6g}, {floor - score:.3g} short of {floor:g}"
+            for name, floor in self.floors.items()
+            if (score := scores.outputs[name].similarity) < floor
+        ]
+
+
+@dataclass(frozen=True)
+class Point:
+    """A finished trial."""
+
+    trial: int
+    origin: Origin
+    assignment: Assignment
+    measurement: Measurement
+    eligible: bool
+    """False for a baseline that breaks a pin or a guard, and so cannot be chosen."""
+    confirmed: bool = False
+    """Its timing is the second one, taken side by side with FP32."""
+
+    @property
+    def similarity(self) -> float:
+        return self.measurement.scores.similarity
+
+    @property
+    def qps(self) -> float:
+        return self.measurement.timing.qps if self.measurement.timing else 0.0
+
+    def speed(self, objective: ObjectiveName) -> float:
+        return self.qps if objective == "qps" else self.measurement.shares.mean
+
+    def speed_bounds(self, objective: ObjectiveName) -> tuple[float, float]:
+        timing = self.measurement.timing
+        if objective == "qps" and timing and timing.interval:
+            return timing.interval
+        return self.speed(objective) * (1 - TIE), self.speed(objective)
+
+    def qualifies(self, goals: Goals) -> bool:
+        return self.eligible and goals.passes(self.measurement.scores)
+
+    def dominates(self, other: "Point", objective: ObjectiveName) -> bool:
+        mine, theirs = (self.speed(objective), self.similarity), (other.speed(objective), other.similarity)
+        return mine != theirs and mine[0] >= theirs[0] and mine[1] >= theirs[1]
+
+
+@dataclass(frozen=True)
+class Choice:
+    point: Point
+    front: tuple[Point, ...]
+    """Fastest first. It holds the chosen point."""
+    target_status: TargetStatus | None
+    missed: tuple[str, ...]
+    """A sentence for each goal that the point misses."""
+    fp16_buys_nothing: bool = False
+
+
+def find_origin(points: Iterable[Point], origin: Origin) -> Point | None:
+    return next((point for point in points if point.origin == origin), None)
+
+
+def pareto_front(points: Iterable[Point], goals: Goals) -> list[Point]:
+    """The qualifying points that no other one beats, fastest first."""
+    front: list[Point] = []
+    qualifying = (point for point in points if point.qualifies(goals))
+    for point in sorted(qualifying, key=lambda p: (-p.speed(goals.objective), -p.similarity, p.trial)):
+        if not front or point.similarity > front[-1].similarity:
+            front.append(point)
+    return front
+
+
+def hypervolume(points: Iterable[tuple[float, float]], reference: tuple[float, float]) -> float:
+    """The area above `reference` that (speed, similarity) pairs dominate."""
+    area, reached = 0.0, reference[1]
+    for speed, similarity in sorted(points, reverse=True):
+        if speed > reference[0] and similarity > reached:
+            area += (speed - reference[0]) * (similarity - reached)
+            reached = similarity
+    return area
+
+
+def choose(points: Sequence[Point], fp32: Point, goals: Goals) -> Choice:
+    """The point to ship, by the rules in docs/search.md."""
+    front = pareto_front(points, goals)
+    if not front:
+        reasons = goals.shortfalls(fp32.measurement.scores)
+        why = f" Even in FP32, {reasons[0]}." if reasons else ""
+        return judge(fp32, front, goals, f"No candidate qualifies, so FP32 is exported.{why}")
+    least = front[0].speed_bounds(goals.objective)[0]
+    tied = [point for point in front if point.speed_bounds(goals.objective)[1] >= least]
+    buys_nothing = fp32.qualifies(goals) and fp32.speed_bounds(goals.objective)[1] >= least
+    meeting = [point for point in front if _status(point, goals) == "met"]
+    if buys_nothing and (not meeting or _status(fp32, goals) == "met"):
+        return replace(judge(fp32, front, goals), fp16_buys_nothing=True)
+    if meeting:
+        return judge(meeting[-1], front, goals)
+    reaching = [point for point in tied if point.qps >= (goals.target_qps or 0)]
+    return judge(reaching[-1] if reaching else front[0], front, goals)
+
+
+def judge(point: Point, front: Sequence[Point], goals: Goals, *missed: str) -> Choice:
+    """`point` as the choice, whatever picked it. Points that beat it leave the front."""
+    others = [other for other in front if other is not point and not other.dominates(point, goals.objective)]
+    ordered = sorted([point, *others], key=lambda p: -p.speed(goals.objective))
+    status, timing = _status(point, goals), point.measurement.timing
+    if goals.target_qps and timing:
+        reached = timing.interval[0] if timing.interval else timing.qps
+        if reached < goals.target_qps:
+            figure = "The lower bound of the measured" if timing.interval else "The estimated"
+            short = f"{1 - reached / goals.target_qps:.1%} short of the target of {goals.target_qps:,.10g}"
+            missed = (*missed, f"{figure} QPS is {reached:,.1f}, {short}.")
+    return Choice(point, tuple(ordered), status, missed)
+
+
+def _status(point: Point, goals: Goals) -> TargetStatus | None:
+    timing = point.measurement.timing
+    if goals.target_qps is None:
+        return None
+    if timing is None or timing.interval is None:
+        return "unverified"
+    if timing.interval[0] < goals.target_qps:
+        return "missed"
+    return "met" if point.confirmed else "unverified"

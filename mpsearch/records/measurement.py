@@ -1,0 +1,88 @@
+"""What is known about one candidate, with the source of each figure."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from mpsearch.records.base import Record
+
+QpsSource = Literal["measured", "estimated"]
+SimilaritySource = Literal["measured", "emulated"]
+
+
+class Timing(Record):
+    """Inference calls per second at the opt shapes. Only a measurement has an interval and percentiles."""
+
+    qps: float
+    source: QpsSource
+    interval: tuple[float, float] | None = None
+    latency_p50_ms: float | None = None
+    latency_p99_ms: float | None = None
+    cuda_graph: bool = False
+
+
+class OutputScore(Record):
+    similarity: float
+    cautious: float
+    """The similarity expected at worst on unseen data: after the error margin and the headroom test."""
+    worst_samples: tuple[tuple[int, float], ...] = ()
+    """The index and similarity of the few worst samples."""
+
+
+class Scores(Record):
+    """How close a candidate's outputs are to the reference."""
+
+    outputs: dict[str, OutputScore]
+    noise: float
+    """A smooth squared error on the worst sample, which adds up over independent roundings."""
+    failure: str | None = None
+
+    @property
+    def similarity(self) -> float:
+        return min(score.similarity for score in self.outputs.values())
+
+
+class Shares(Record):
+    """How much of the work is done in FP16."""
+
+    multiply_adds: float
+    activations: float
+
+    @property
+    def mean(self) -> float:
+        return (self.multiply_adds + self.activations) / 2
+
+
+class Measurement(Record):
+    scores: Scores
+    similarity_source: SimilaritySource
+    timing: Timing | None
+    """None if the candidate did not build or run."""
+    shares: Shares
+    fp32_layers: int
+
+
+class Environment(Record):
+    """What a backend runs on."""
+
+    mpsearch: str
+    backend: str
+    backend_version: str
+    gpu: str | None = Field(None, description="The device; with `emulate`, the card that the estimate is for.")
+    compute_capability: str | None = None
+    cuda: str | None = None
+    driver: str | None = None
+    software_adapter: bool = Field(False, description="The device is a CPU that imitates a GPU.")
+
+    def differences(self, now: "Environment") -> list[str]:
+        """What changed between this recorded environment and `now`."""
+        return [
+            f"{key}: recorded {then or 'none'}, now {getattr(now, key) or 'none'}"
+            for key, then in self
+            if then != getattr(now, key)
+        ]
+
+    def speed_label(self, source: QpsSource) -> str:
+        if source == "estimated":
+            return f"estimated for {self.gpu}"
+        return f"measured on {self.gpu}" + (", a software adapter" if self.software_adapter else "")

@@ -1,0 +1,164 @@
+"""The options of a job, validated once, from keywords or a study definition (TOML)."""
+
+import copy
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from mpsearch.records.base import explain
+from mpsearch.records.errors import InputError, suggestion
+from mpsearch.records.files import read_text
+
+BackendName = Literal["auto", "tensorrt", "cuda", "webgpu", "emulate"]
+ObjectiveName = Literal["qps", "fp16-share"]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | os.PathLike) else value
+
+
+def _as_sources(value: Any) -> Any:
+    """Reads a generator once, so that the options can be used again."""
+    if isinstance(value, str | os.PathLike | Mapping) or not hasattr(value, "__iter__"):
+        return [value]
+    # A generator may fill one buffer again and again.
+    sources = [item if isinstance(value, list | tuple) else copy.deepcopy(item) for item in value]
+    if not sources and value != ():
+        raise ValueError("no samples were given; leave it out to use random inputs")
+    return sources
+
+
+def _as_table(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    table = {}
+    for entry in _as_list(value):
+        name, equals, setting = str(entry).rpartition("=")
+        if not equals:
+            raise ValueError(f"write OUTPUT=VALUE, not '{entry}'")
+        table[name] = setting
+    return table
+
+
+def _as_named_lists(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{name}:{item if isinstance(item, str) else list(item)}" for name, item in value.items()]
+    return _as_list(value)
+
+
+def _as_devices(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else _as_list(value)
+
+
+Floor = Annotated[float, Field(ge=0, le=1)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_list)]
+Sources = Annotated[tuple[Any, ...], BeforeValidator(_as_sources)]
+NamedLists = Annotated[tuple[str, ...], BeforeValidator(_as_named_lists)]
+_PATH_KEYS = ("model", "data", "validate_data", "out", "log", "from_manifest", "custom_ops", "plugins")
+
+
+class Options(BaseModel):
+    """Every option of `mpsearch optimize`, named as its flag is, with `_` for `-`. See docs/options.md."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    target_qps: float | None = Field(None, gt=0)
+    min_similarity: Floor | None = None
+    objective: ObjectiveName = "qps"
+    headroom: float = Field(2.0, ge=1, le=1024)
+
+    data: Sources = Field((), repr=False)
+    validate_data: Sources = Field((), repr=False)
+    shapes: NamedLists = ()
+    min_shapes: NamedLists = ()
+    max_shapes: NamedLists = ()
+    input_range: NamedLists = ()
+    seed: int = Field(0, ge=0, lt=2**32)
+
+    metric: str = "l2"
+    threshold: float = Field(0.1, gt=0)
+    rtol: float = Field(1e-2, ge=0)
+    atol: float = Field(1e-3, ge=0)
+    output_metric: Annotated[dict[str, str], BeforeValidator(_as_table)] = {}
+    output_floor: Annotated[dict[str, Floor], BeforeValidator(_as_table)] = {}
+    ignore_output: Words = ()
+
+    fp32: Words = ()
+    fp16: Words = ()
+    simplify: bool = False
+    custom_ops: Paths = ()
+    from_manifest: Path | None = None
+    trials: int | None = Field(None, ge=1)
+    timeout: float | None = Field(None, gt=0)
+
+    backend: BackendName = "auto"
+    gpu: str | None = None
+    devices: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_as_devices), Field(min_length=1)] = (
+        0,
+    )
+    workspace: int | None = Field(None, ge=1)
+    optimization_level: int | None = Field(None, ge=0, le=5)
+    tf32: bool = True
+    plugins: Paths = ()
+    include_transfers: bool = False
+    trial_timeout: float = Field(1800.0, gt=0)
+
+    out: Path | None = None
+    storage: str | None = Field(None, repr=False)
+    new_study: bool = False
+    log: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.target_qps is not None and self.objective == "fp16-share":
+            raise ValueError("--target-qps needs --objective qps: fp16-share does not optimize speed")
+        if len(set(self.devices)) < len(self.devices):
+            raise ValueError("--devices names a GPU twice")
+        return self
+
+
+def make_options(values: Mapping[str, Any], source: str = "options") -> Options:
+    """Validates `values`; `source` says in an error where they came from."""
+    for key in values:
+        if key not in Options.model_fields:
+            hint = suggestion(key, Options.model_fields) or " See `mpsearch optimize --help`."
+            raise InputError(f"{source}: unknown key '{key}'.{hint}")
+    try:
+        return Options(**values)
+    except ValidationError as error:
+        raise InputError(f"{source}: {explain(error)}.") from None
+
+
+def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:
+    """The model and the options of a study definition, with its paths resolved against its folder."""
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Put text in quotes, and paths in single quotes.") from None
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise InputError(f"{path} sets a key twice, once with '-' and once with '_'. Keep one.")
+    if isinstance(values.get("no_tf32"), bool):
+        values["tf32"] = not values.pop("no_tf32")
+
+    def resolve(value: Any) -> Any:
+        if isinstance(value, list):
+            return [resolve(item) for item in value]
+        return str(path.parent / Path(value).expanduser()) if isinstance(value, str) else value
+
+    def resolve_metric(value: Any) -> Any:
+        return resolve(value) if isinstance(value, str) and ".py:" in value else value
+
+    values |= {key: resolve(values[key]) for key in _PATH_KEYS if key in values}
+    model = values.pop("model", None)
+    if not isinstance(model, str | None):
+        raise InputError(f"{path}: model must be one path, in quotes.")
+    options = make_options(values, str(path))
+    values["metric"] = resolve_metric(options.metric)
+    values["output_metric"] = {name: resolve_metric(metric) for name, metric in options.output_metric.items()}
+    return (Path(model) if model else None), values

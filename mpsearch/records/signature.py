@@ -1,0 +1,40 @@
+"""A model's inputs, and the shapes that an engine is built for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpsearch.records.assignment import Array
+from mpsearch.records.base import Record
+
+Sample = dict[str, Array]
+Outputs = dict[str, Array]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A graph input, and what the nodes that read it imply about valid values."""
+
+    name: str
+    dtype: np.dtype[Any]
+    dims: tuple[int | str | None, ...] | None
+    """A size, a symbol or None (unknown) per axis; None if even the rank is unknown."""
+    table_rows: int | None = None
+    """The size of the smallest table that this input indexes."""
+    channels: int | None = None
+    """The input channels of a convolution that reads it."""
+
+
+class ShapeRange(Record):
+    min: Shape
+    opt: Shape
+    max: Shape
+
+
+def show_shape(dims: Sequence[int | str | None] | None) -> str:
+    if dims is None:
+        return "any shape"
+    return "x".join("?" if dim is None else str(dim) for dim in dims) or "scalar"

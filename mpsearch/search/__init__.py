@@ -1,0 +1,1 @@
+"""The space, the proposals, the trial loop and the stored study."""
