@@ -1,0 +1,1 @@
+"""Building, running and timing candidates."""

@@ -1,0 +1,102 @@
+"""A backend that measures: it writes the mixed model, and has a child process build, run and time it."""
+
+import hashlib
+import itertools
+import logging
+import shutil
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mpsearch.backends.isolation import Child
+from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, Placement
+from mpsearch.backends.timing import Timer, time_interleaved
+from mpsearch.model.graph import Model
+from mpsearch.model.kinds import Kind, kind_of
+from mpsearch.model.rewrite import write_mixed
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import some
+from mpsearch.records.files import writing
+from mpsearch.records.measurement import Timing
+from mpsearch.records.signature import Outputs, Sample
+
+log = logging.getLogger(__name__)
+_numbers = itertools.count()
+
+
+class MeasuredEngine:
+    def __init__(self, child: Child, folder: Path) -> None:
+        self._child, self.folder, self._number = child, folder, next(_numbers)
+        child.request("load", self._number, folder)
+        self._generation = child.generation
+        self.placement: Placement = self._ask("placement")
+
+    def run(self, sample: Sample) -> Outputs:
+        outputs: Outputs = self._ask("run", sample)
+        return outputs
+
+    def time(self, sample: Sample) -> Timing:
+        return time_interleaved([self.timer(sample)])[0]
+
+    def timer(self, sample: Sample) -> Timer:
+        return partial(self._ask, "latencies", sample)
+
+    def close(self) -> None:
+        if self._generation == self._child.generation:
+            self._child.request("unload", self._number)
+        _drop_model(self.folder)
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        if self._generation != self._child.generation:
+            self._child.request("load", self._number, self.folder)
+            self._generation = self._child.generation
+        return self._child.request("runner", self._number, method, *arguments)
+
+
+class EngineBackend:
+    """Keeps each engine file in a folder of its own under `folder`, and uses it again instead of rebuilding."""
+
+    def __init__(self, model: Model, child: Child, folder: Path) -> None:
+        self._model, self.child, self._folder = model, child, folder
+        self._reported: set[str] = set()
+
+    def engine_file(self, assignment: Assignment) -> Path:
+        return self._folder / assignment.key / ENGINE_FILE
+
+    def build(self, assignment: Assignment, marks: Sequence[str] = ()) -> MeasuredEngine:
+        suffix = "-" + hashlib.sha256(repr(marks).encode()).hexdigest()[:8] if marks else ""
+        folder = self._folder / (assignment.key + suffix)
+        try:
+            if not (folder / ENGINE_FILE).exists():
+                with writing(self._folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    write_mixed(self._model, assignment, folder / MODEL_FILE, marks=marks)
+                self.child.request("runtime", "build", folder)
+            engine = MeasuredEngine(self.child, folder)
+        except BaseException:
+            _drop_model(folder)
+            raise
+        self._report_fallbacks(engine.placement)
+        return engine
+
+    def discard(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            shutil.rmtree(self._folder / assignment.key, ignore_errors=True)
+
+    def close(self) -> None:
+        self.child.stop()
+
+    def _report_fallbacks(self, placement: Placement) -> None:
+        heavy = [name for name, op in placement.on_cpu.items() if kind_of(op.removeprefix("Fused")) is Kind.HEAVY]
+        if new := [name for name in heavy if name not in self._reported]:
+            self._reported.update(new)
+            log.warning("ONNX Runtime has no GPU kernel for %s, and runs them on the CPU. QPS includes that, and the CPU hides FP16 errors.", some(new))
+
+
+def _drop_model(folder: Path) -> None:
+    """The ONNX file can be written again at any time; only an engine file is worth its space."""
+    for path in folder.glob(MODEL_FILE + "*"):
+        path.unlink()
+    if folder.exists() and not any(folder.iterdir()):
+        folder.rmdir()

@@ -1,0 +1,59 @@
+"""The part of an engine backend that lives in the child process, and sees only files and arrays."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from mpsearch.records.manifest import BuildSettings
+from mpsearch.records.measurement import Environment
+from mpsearch.records.signature import Outputs, Sample
+
+MODEL_FILE, ENGINE_FILE = "model.onnx", "model.engine"
+
+
+@dataclass(frozen=True)
+class RuntimeSettings:
+    build: BuildSettings
+    custom_ops: tuple[Path, ...] = ()
+    timing_cache: Path | None = None
+
+
+@dataclass(frozen=True)
+class Latencies:
+    seconds: list[float]
+    cuda_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a runner has to say about how it runs the model."""
+
+    on_cpu: dict[str, str] = field(default_factory=dict)
+    """The op type, by name, of each node that fell back to the CPU."""
+    layers: str | None = None
+    """The engine inspector's JSON."""
+
+
+class Runner(Protocol):
+    """A loaded engine."""
+
+    def placement(self) -> Placement: ...
+
+    def run(self, sample: Sample) -> Outputs: ...
+
+    def latencies(self, sample: Sample, calls: int) -> Latencies:
+        """Times back-to-back calls on inputs that are already on the device."""
+
+    def close(self) -> None: ...
+
+
+class Runtime(Protocol):
+    """Constructed from a `RuntimeSettings`."""
+
+    def environment(self) -> Environment:
+        """Raises BackendUnavailableError if engines cannot run here."""
+
+    def build(self, folder: Path) -> None:
+        """Turns the folder's `MODEL_FILE` into its `ENGINE_FILE`, if this runtime has engine files."""
+
+    def load(self, folder: Path) -> Runner: ...
