@@ -1,0 +1,101 @@
+"""Learns where rounding hurts, by bisection over topological ranges and over op types.
+
+A probe runs one set of nodes in FP16 and all others in FP32. Sets are halved where knowing more could change the
+answer most: where much is to gain and the noise is near or above what the gain is worth.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mpsearch.analysis.bisection import halve
+from mpsearch.analysis.examiner import Examiner
+from mpsearch.analysis.groups import split_by
+from mpsearch.analysis.noise import NoiseModel, Observation
+from mpsearch.analysis.problem import Problem
+from mpsearch.records.assignment import Array, Assignment, Floats, Mask
+from mpsearch.records.progress import Progress
+
+_BLOCK_LEVELS, _MOST_OP_TYPES, _MOST_SUSPECTS = 3, 8, 6
+_FAULT_WORTH = 0.02
+"""A set that fails on its own is halved as if it held this share of the gain, to name the nodes at fault."""
+
+
+@dataclass
+class Sensitivity:
+    problem: Problem
+    examiner: Examiner
+    noise: NoiseModel
+    progress: Progress
+    observations: list[Observation] = field(default_factory=list)
+
+    def observe(self, fp16: Mask, noise: float) -> None:
+        self.observations.append((fp16, noise))
+
+    def refit(self, sweeps: int = 30) -> None:
+        self.noise = self.noise.fit(self.observations, sweeps)
+
+    def explore(self, allowed: Mask, suspects: Iterable[int], allowed_noise: float, budget: int) -> None:
+        """Spends up to `budget` probes: on blocks, op types and `suspects` first, then on halves."""
+        problem, last = self.problem, len(self.observations) + budget
+        positions = np.flatnonzero(allowed & problem.free)
+        if not len(positions):
+            return
+        gain = np.maximum(problem.cost.gain, 0) * allowed
+        gain = 0.95 * gain / (gain.sum() or 1) + 0.05 * allowed / len(positions)
+        pending = [positions]
+        for _ in range(_BLOCK_LEVELS):
+            pending = [half for part in pending for half in halve(part, problem.groups, gain + 1 / len(gain)) or [part]]
+        op_types = np.unique([node.op_type for node in problem.model.nodes], return_inverse=True)[1]
+        by_type = sorted(split_by(positions, op_types), key=lambda part: -gain[part].sum())
+        near = [self._with_writers(suspect, allowed) for suspect in list(suspects)[:_MOST_SUSPECTS]]
+        pending += [part for part in near if len(part)]
+        for part in [*pending, *by_type[:_MOST_OP_TYPES]][:budget]:
+            self._probe(part)
+        self.refit()
+        tried_twins: set[int] = set()
+        while len(self.observations) < last and (pending := [part for part in pending if len(part) > 1]):
+            per_node = self.noise.per_node() * allowed
+            price = _price(gain, per_node, min(allowed_noise, per_node.sum() / 2))
+            worth = [
+                min(max(gain[part].sum(), _FAULT_WORTH * (amount > allowed_noise)), price * amount)
+                for part in pending
+                for amount in [per_node[part].sum()]
+            ]
+            halves = halve(pending.pop(int(np.argmax(worth))), problem.groups, gain)
+            for half in halves:
+                pending.append(half)
+                at_fault = self._probe(half) > allowed_noise and len(np.unique(problem.groups[half])) == 1
+                if at_fault and not tried_twins.issuperset(problem.twins[half]):
+                    # What fails in one repeated block is tried in all its twins at once.
+                    tried_twins.update(problem.twins[half])
+                    twins = np.setdiff1d(positions[np.isin(problem.twins[positions], problem.twins[half])], half)
+                    if len(twins):
+                        self._probe(twins)
+                        pending.append(twins)
+            self.refit(sweeps=6)
+        self.refit()
+
+    def _with_writers(self, position: int, allowed: Mask) -> Array:
+        """A node that amplifies error, with the two steps before it, whose rounding it amplifies."""
+        model, found = self.problem.model, {position}
+        for _ in range(2):
+            found |= {
+                model.writer[name].position for at in found for name in model.nodes[at].reads if name in model.writer
+            }
+        return np.flatnonzero(model.mask(found) & allowed & self.problem.free)
+
+    def _probe(self, positions: Array) -> float:
+        fp16 = self.problem.legal(self.problem.model.mask(positions))
+        noise = self.examiner.on(Assignment.of(fp16), self.examiner.screen[:2]).noise
+        self.observe(fp16, noise)
+        self.progress.advance()
+        return noise
+
+
+def _price(gain: Floats, noise: Floats, budget: float) -> float:
+    """The gain per noise of the last node that fits the budget, when the best are taken first."""
+    yields = gain / np.maximum(noise, 1e-20)
+    order = np.argsort(-yields, kind="stable")
+    return float(yields[order[min(int(np.searchsorted(np.cumsum(noise[order]), budget)), len(order) - 1)]])
