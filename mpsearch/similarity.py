@@ -63,7 +63,9 @@ def compare(metric: str, reference: Array, actual: Array, options: Options) -> C
         share = float(np.mean(reference == actual))
         return Comparison(share, (1 - share) ** 2, reference.size)
     finite = np.isfinite(reference).ravel()
-    want, got = (np.asarray(item.ravel() if finite.all() else item.ravel()[finite], float) for item in (reference, actual))
+    want, got = (
+        np.asarray(item.ravel() if finite.all() else item.ravel()[finite], float) for item in (reference, actual)
+    )
     if not np.isfinite(got).all():
         return BROKEN
     error = min(relative_l2(want, got), 1.0)

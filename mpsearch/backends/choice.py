@@ -73,7 +73,9 @@ def _probe(name: str, options: Options, plugins: Sequence[str]) -> Selection:
         try:
             environments.append(child.request("runtime", "environment"))
         finally:
-            child.stop()
+            child.close()
     if len(names := {environment.gpu for environment in environments}) > 1:
-        raise InputError(f"--devices mixes {' and '.join(sorted(names))}, whose QPS cannot be compared. Name one model.")
+        raise InputError(
+            f"--devices mixes {' and '.join(sorted(names))}, whose QPS cannot be compared. Name one model."
+        )
     return Selection(environments[0], specs)

@@ -135,7 +135,9 @@ def roofline(model: Model, work: Work, card: Card, tf32: bool) -> Cost:
         vector = work.activations[node.position] / vector_rate[half] * (node.kind is not Kind.OTHER)
         calls = work.calls[node.position]
         launch = 0.0 if fused.intersection(node.reads) else LAUNCH_SECONDS
-        return float(calls * launch + max((matrix + vector) / 1e12 / ARITHMETIC_EFFICIENCY, calls * traffic / bandwidth))
+        return float(
+            calls * launch + max((matrix + vector) / 1e12 / ARITHMETIC_EFFICIENCY, calls * traffic / bandwidth)
+        )
 
     anchored_kernels = {node.position for node in model.nodes if node.kind is Kind.HEAVY}
     for node in model.nodes:

@@ -60,7 +60,7 @@ def fed_weights(model: Model, exposed: Iterable[str] = ()) -> tuple[onnx.ModelPr
     proto = clone(model.proto)
     proto.ir_version = min(proto.ir_version, _SAFE_IR_VERSION)
     inputs = [info for info in proto.graph.input if info.name not in model.constants]
-    feeds = {}
+    feeds: dict[str, Array] = {}
     for graph in all_graphs(proto.graph):
         feeds |= {tensor.name: model.constants[tensor.name] for tensor in graph.initializer if is_stub(tensor)}
         small = [tensor for tensor in graph.initializer if not is_stub(tensor)]

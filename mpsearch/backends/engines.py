@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mpsearch.backends.isolation import Child
-from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, Placement
+from mpsearch.backends.runtime import ENGINE_FILE, LAYERS_FILE, MODEL_FILE, Placement
 from mpsearch.backends.timing import Timer, time_interleaved
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import Kind, kind_of
 from mpsearch.model.rewrite import write_mixed
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import some
-from mpsearch.records.files import writing
+from mpsearch.records.files import write_atomically, writing
 from mpsearch.records.measurement import Timing
 from mpsearch.records.signature import Outputs, Sample
 
@@ -78,6 +78,8 @@ class EngineBackend:
             _drop_model(folder)
             raise
         self._report_fallbacks(engine.placement)
+        if engine.placement.layers:
+            write_atomically(folder / LAYERS_FILE, engine.placement.layers)
         return engine
 
     def discard(self, assignments: Collection[Assignment]) -> None:
@@ -85,13 +87,17 @@ class EngineBackend:
             shutil.rmtree(self._folder / assignment.key, ignore_errors=True)
 
     def close(self) -> None:
-        self.child.stop()
+        self.child.close()
 
     def _report_fallbacks(self, placement: Placement) -> None:
         heavy = [name for name, op in placement.on_cpu.items() if kind_of(op.removeprefix("Fused")) is Kind.HEAVY]
         if new := [name for name in heavy if name not in self._reported]:
             self._reported.update(new)
-            log.warning("ONNX Runtime has no GPU kernel for %s, and runs them on the CPU. QPS includes that, and the CPU hides FP16 errors.", some(new))
+            log.warning(
+                "ONNX Runtime has no GPU kernel for %s, and runs them on the CPU. "
+                "QPS includes that, and the CPU hides FP16 errors.",
+                some(new),
+            )
 
 
 def _drop_model(folder: Path) -> None:

@@ -43,7 +43,7 @@ class Child:
         self.spec = spec
         self.deadline = Deadline()
         self.generation = 0
-        """Rises with each stop: what was loaded before is gone."""
+        """Rises with each close: what was loaded before is gone."""
         self._process: subprocess.Popen[bytes] | None = None
 
     def request(self, method: str, *arguments: Any) -> Any:
@@ -56,10 +56,10 @@ class Child:
             return self._exchange(method, arguments, _START_SECONDS if starting else self.spec.time_limit)
         except BaseException:
             # After a CUDA error the context is unusable, so no child outlives a failure.
-            self.stop()
+            self.close()
             raise
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if process := self._process:
             self._process = None
             self.generation += 1
@@ -70,7 +70,7 @@ class Child:
             self._log.close()
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
         environment = os.environ | {
             "CUDA_VISIBLE_DEVICES": visible_device(self.spec.device),
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),

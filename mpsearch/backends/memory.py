@@ -72,7 +72,7 @@ class BindingsGpu:
     def pinned(self, size: int, scope: ExitStack) -> Array:
         pointer = self._call("cuMemAllocHost", max(size, 1))
         scope.callback(self._driver.cuMemFreeHost, pointer)
-        return np.frombuffer((ctypes.c_uint8 * max(size, 1)).from_address(int(pointer)), np.uint8)[:size]
+        return np.ctypeslib.as_array((ctypes.c_uint8 * max(size, 1)).from_address(int(pointer)))[:size]
 
     def upload(self, pointer: int, host: Array) -> None:
         self._call("cuMemcpyHtoDAsync", pointer, host.ctypes.data, host.nbytes, self._stream)

@@ -31,7 +31,9 @@ def gpu_present() -> bool:
         return False
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with suppress(OSError):
-            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03"):
+            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith(
+                "0x03"
+            ):
                 return True
     return any(Path(path).exists() for path in ("/dev/nvidia0", "/etc/nv_tegra_release")) or "GPU " in _smi("-L")
 

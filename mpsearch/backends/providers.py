@@ -57,7 +57,9 @@ class _ProviderRuntime:
             runner.placement()
             runner.run({"x": np.ones((1, 1, 4, 4), np.float16)})
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise BackendUnavailableError(f"a small FP16 model does not run ({brief(error, 300)}). {self.fix}") from None
+            raise BackendUnavailableError(
+                f"a small FP16 model does not run ({brief(error, 300)}). {self.fix}"
+            ) from None
 
 
 class CudaRuntime(_ProviderRuntime):
@@ -97,7 +99,11 @@ class WebGpuRuntime(_ProviderRuntime):
         name, software = (sys.platform == "linux" and best_adapter()) or (described, hardware.type.name == "CPU")
         version = f"{onnxruntime.__version__} with WebGPU plugin {device.ep_metadata.get('version')}"
         return Environment(
-            mpsearch=mpsearch.__version__, backend="webgpu", backend_version=version, gpu=name, software_adapter=software
+            mpsearch=mpsearch.__version__,
+            backend="webgpu",
+            backend_version=version,
+            gpu=name,
+            software_adapter=software,
         )
 
     def _select_provider(self, options: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import Environment
 from mpsearch.records.signature import Outputs, Sample
 
-MODEL_FILE, ENGINE_FILE = "model.onnx", "model.engine"
+MODEL_FILE, ENGINE_FILE, LAYERS_FILE = "model.onnx", "model.engine", "engine_layers.json"
 
 
 @dataclass(frozen=True)

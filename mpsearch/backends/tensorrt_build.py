@@ -132,6 +132,8 @@ class TensorRtRuntime:
         return TensorRtRunner(self.trt, runtime, engine, self._gpu, self._logger.take, transfers)
 
     def _load_plugin(self, path: str) -> ctypes.CDLL:
+        # A bare name that is not a file here is left to the loader's search path.
+        path = str(Path(path).resolve()) if Path(path).exists() else path
         try:
             library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         except OSError as error:

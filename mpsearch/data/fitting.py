@@ -54,7 +54,9 @@ def _convert(array: Array, spec: InputSpec, origin: str) -> Array:
         converted = array.astype(spec.dtype, copy=False)
     lost = np.isinf(converted) != np.isinf(array) if spec.dtype.kind == "f" else converted != array
     if np.any(lost):
-        raise InputError(f"{where} holds {array[lost].flat[0]}, which the model's {spec.dtype} cannot. Mend the sample.")
+        raise InputError(
+            f"{where} holds {array[lost].flat[0]}, which the model's {spec.dtype} cannot. Mend the sample."
+        )
     return converted
 
 
@@ -83,8 +85,16 @@ def _split_batches(arrays: Sample, specs: Sequence[InputSpec], origin: str, note
             batch = dims[0] if isinstance(dims[0], int) else 1
             arrays[spec.name] = np.repeat(array[None], batch, axis=0)
             if batch > 1:
-                notes.add(f"'{spec.name}' has no batch axis in the samples; each was repeated to fill a batch of {batch}.")
-        elif array.ndim and dims and isinstance(dims[0], int) and fits(array.shape[1:], dims[1:]) and 0 < dims[0] < len(array):
+                notes.add(
+                    f"'{spec.name}' has no batch axis in the samples; each was repeated to fill a batch of {batch}."
+                )
+        elif (
+            array.ndim
+            and dims
+            and isinstance(dims[0], int)
+            and fits(array.shape[1:], dims[1:])
+            and 0 < dims[0] < len(array)
+        ):
             batches[spec.name] = dims[0]
         else:
             raise _misfit(array, spec, origin)

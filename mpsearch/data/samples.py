@@ -31,7 +31,9 @@ class Samples:
 
 def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec]) -> list[Sample]:
     notes: set[str] = set()
-    samples = [sample for feed in read_feeds(sources, [spec.name for spec in specs]) for sample in fit(feed, specs, notes)]
+    samples = [
+        sample for feed in read_feeds(sources, [spec.name for spec in specs]) for sample in fit(feed, specs, notes)
+    ]
     for note in sorted(notes):
         log.warning(note)
     return samples
@@ -59,10 +61,10 @@ def load_samples(specs: Sequence[InputSpec], options: Options) -> Samples:
     validation = read_samples(options.validate_data, specs)
     typical = sorted(search, key=lambda sample: sum(array.size for array in sample.values()))[len(search) // 2]
     opt = complete(opt, _shapes_of(typical), specs)
-    profile = shape_ranges(specs, [_shapes_of(sample) for sample in (*search, *validation)], opt, least, most)
+    profile = shape_ranges(specs, [_shapes_of(sample) for sample in search], opt, least, most)
     timing = next((sample for sample in (typical, *search) if _shapes_of(sample) == opt), None) or resized(typical, opt)
     identity = DataIdentity(sha256=_digest(search), count=len(search), source="real" if options.data else "random")
-    return Samples(search, validation, timing, profile, integer_ranges([*search, *validation], timing), identity)
+    return Samples(search, validation, timing, profile, integer_ranges(search, timing), identity)
 
 
 def show_shapes(shapes: Shapes) -> str:

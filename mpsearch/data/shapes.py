@@ -16,7 +16,9 @@ Shapes = dict[str, Shape]
 
 
 def fits(shape: Shape, dims: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(dims) and all(size == dim for size, dim in zip(shape, dims, strict=True) if type(dim) is int)
+    return len(shape) == len(dims) and all(
+        size == dim for size, dim in zip(shape, dims, strict=True) if type(dim) is int
+    )
 
 
 def parse_entries(texts: Sequence[str], specs: Sequence[InputSpec], flag: str, form: str) -> dict[str, list[str]]:
@@ -119,3 +121,11 @@ def integer_ranges(samples: Sequence[Sample], opt: Sample) -> dict[str, ShapeRan
             values = np.array([sample[name].ravel() for sample in (opt, *samples)])
             ranges[name] = ShapeRange(min=values.min(0).tolist(), opt=values[0].tolist(), max=values.max(0).tolist())
     return ranges
+
+
+def within(sample: Sample, ranges: Mapping[str, ShapeRange]) -> bool:
+    return all(
+        low <= size <= high
+        for name, array in sample.items()
+        for low, size, high in zip(ranges[name].min, array.shape, ranges[name].max, strict=False)
+    )

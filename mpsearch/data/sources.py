@@ -207,3 +207,11 @@ def _read_json(path: Path) -> Iterator[Feed]:
 
 
 _READERS = {".npz": _read_npz, ".npy": _read_npy, ".json": _read_json}
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As `np.savez`, which cannot take arrays named like its own parameters."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array.astype(str) if array.dtype.hasobject else array)

@@ -18,7 +18,9 @@ def input_specs(model: Model) -> list[InputSpec]:
             continue
         tensor = info.type.tensor_type
         if not tensor.elem_type:
-            raise InputError(f"Input '{info.name}' of {model.path} is not a tensor. Export the model with tensor inputs.")
+            raise InputError(
+                f"Input '{info.name}' of {model.path} is not a tensor. Export the model with tensor inputs."
+            )
         dims = tuple(
             dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
             for dim in tensor.shape.dim

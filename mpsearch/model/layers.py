@@ -22,6 +22,7 @@ def to_layers(model: Model, assignment: Assignment, reasons: Mapping[int, str]) 
                     precision=precision,
                     reason=reason,
                     generated_name=node.generated_name,
+                    float_output=all(model.is_float(name) for name in node.proto.output if name),
                 )
             )
     return tuple(layers)

@@ -54,6 +54,12 @@ def read_proto(path: Path) -> onnx.ModelProto:
 def from_proto(proto: onnx.ModelProto, path: Path) -> Model:
     """Uses `proto` up. External data is looked for beside `path`."""
     arrays, data_files = weights.detach(proto, path)
+    return assemble(proto, arrays, (path, *data_files))
+
+
+def assemble(proto: onnx.ModelProto, arrays: Mapping[str, Array], files: tuple[Path, ...]) -> Model:
+    """From a proto whose stubs are keys of `arrays`."""
+    path = files[0]
     try:
         normalised = normalise(proto)
         constants = _constants(normalised.proto, arrays)
@@ -66,7 +72,7 @@ def from_proto(proto: onnx.ModelProto, path: Path) -> Model:
             cause = cause.__cause__
         raise InputError(f"{path} is not a valid ONNX model: {brief(cause)}. Export it again.") from error
     nodes = tuple(_nodes(normalised, dtypes, constants))
-    return Model(path, (path, *data_files), normalised.proto, nodes, dtypes, constants)
+    return Model(path, files, normalised.proto, nodes, dtypes, constants)
 
 
 def _constants(proto: onnx.ModelProto, arrays: Mapping[str, Array]) -> dict[str, Array]:

@@ -96,7 +96,7 @@ def _name_nodes(nodes: Sequence[ir.Node], original: Sequence[str]) -> set[str]:
 def _inline_and_name(model: ir.Model) -> set[str]:
     """Inlines functions. An inlined node is named by the path of its callers: `caller/inner`."""
     generated = set()
-    for number, scope in enumerate([model.graph, *model.functions.values()]):
+    for number, scope in enumerate([model.graph, *(function.graph for function in model.functions.values())]):
         nodes = list(scope.all_nodes())
         given = [node.metadata_props.pop(_SCOPE_TAG) for node in nodes]
         made = _name_nodes(nodes, given)
@@ -166,7 +166,10 @@ def _isolate_body_outputs(main: ir.Graph, node_name: Namer) -> set[str]:
 def _drop_stale_types(model: onnx.ModelProto) -> None:
     """Keeps only what inference cannot find again: the declared outputs of custom operators."""
     custom = {
-        name for node in all_nodes(model.graph.node) if not onnx.defs.has(node.op_type, node.domain) for name in node.output
+        name
+        for node in all_nodes(model.graph.node)
+        if not onnx.defs.has(node.op_type, node.domain)
+        for name in node.output
     }
     for graph in all_graphs(model.graph):
         kept = [info for info in graph.value_info if info.name in custom]

@@ -39,7 +39,7 @@ def formals(declared: Sequence[Formal], count: int) -> list[Formal]:
 
 def infer(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     """The type, and where known the shape, of every value."""
-    types = {}
+    types: dict[str, onnx.TypeProto] = {}
     for graph in all_graphs(onnx.shape_inference.infer_shapes(model, data_prop=True).graph):
         types |= {info.name: info.type for info in (*graph.input, *graph.value_info, *graph.output)}
         types |= {item.name: helper.make_tensor_type_proto(item.data_type, item.dims) for item in graph.initializer}

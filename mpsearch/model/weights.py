@@ -91,7 +91,7 @@ def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> 
 
 def _clear(tensor: TensorProto) -> None:
     for name in _CONTENT:
-        tensor.ClearField(name)  # type: ignore[arg-type]
+        tensor.ClearField(name)
 
 
 def _plain_size(tensor: TensorProto) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 from onnx import helper
 
 from mpsearch.model.graph import Model, Node
@@ -37,7 +38,8 @@ class Work:
         activations = float(self.activations[fp16].sum() / (self.activations.sum() or 1))
         total = self.multiply_adds.sum()
         return Shares(
-            multiply_adds=float(self.multiply_adds[fp16].sum() / total) if total else activations, activations=activations
+            multiply_adds=float(self.multiply_adds[fp16].sum() / total) if total else activations,
+            activations=activations,
         )
 
 
@@ -64,7 +66,7 @@ def _infer_shapes(model: Model, known: Mapping[str, Shape]) -> dict[str, Shape]:
     proto = clone(model.proto)
     graph = proto.graph
 
-    def declare(infos: list[tuple[str, Shape]]) -> dict[str, object]:
+    def declare(infos: list[tuple[str, Shape]]) -> dict[str, onnx.ValueInfoProto]:
         return {n: helper.make_tensor_value_info(n, model.dtypes[n], s) for n, s in infos if model.dtypes.get(n, 0) > 0}
 
     written = [name for node in graph.node for name in node.output if name in known]
@@ -79,9 +81,9 @@ def _infer_shapes(model: Model, known: Mapping[str, Shape]) -> dict[str, Shape]:
     declared = declare([*given, *carried, *((name, known[name]) for name in written)])
     for info in (*graph.input, *(info for node in graph.node for body in bodies(node) for info in body.input)):
         if info.name in declared:
-            info.CopyFrom(declared[info.name])  # type: ignore[arg-type]
+            info.CopyFrom(declared[info.name])
     del graph.output[:]
-    graph.value_info.extend(declared[name] for name in written if name in declared)  # type: ignore[misc]
+    graph.value_info.extend(declared[name] for name in written if name in declared)
     return {
         name: tuple(max(dim.dim_value, 1) for dim in kind.tensor_type.shape.dim)
         for name, kind in infer(proto).items()

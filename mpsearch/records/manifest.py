@@ -1,7 +1,9 @@
 """The manifest: the chosen assignment, and all that a production build needs. See docs/manifest.md."""
 
+import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,7 +12,7 @@ from pydantic import Field, ValidationError
 from mpsearch.records.assignment import Precision
 from mpsearch.records.base import Record, explain
 from mpsearch.records.errors import InputError
-from mpsearch.records.files import read_text, write_atomically
+from mpsearch.records.files import file_digest, read_text, write_atomically
 from mpsearch.records.front import TargetStatus
 from mpsearch.records.measurement import Environment, QpsSource, SimilaritySource
 from mpsearch.records.options import ObjectiveName
@@ -31,6 +33,7 @@ class Layer(Record):
     precision: Precision
     reason: str | None = Field(None, description="Why the layer is FP32.")
     generated_name: bool = Field(False, description="The original file has no node of exactly this name and place.")
+    float_output: bool = Field(True, description="False if the layer reads floats and writes something else.")
 
 
 class DataIdentity(Record):
@@ -83,6 +86,7 @@ class Outcome(Figures):
 
 class BuildSettings(Record):
     shapes: dict[str, ShapeRange]
+    dynamic_inputs: tuple[str, ...] = Field((), description="The inputs whose shape the model leaves open.")
     integer_inputs: dict[str, ShapeRange] = Field(
         {}, description="The range of values of short integer inputs, used if TensorRT takes them for shape tensors."
     )
@@ -117,7 +121,8 @@ class Manifest(Record):
             raise InputError(f"{path} is not an mpsearch manifest: it has no whole-number format_version.")
         if version > FORMAT_VERSION:
             raise InputError(
-                f"{path} has format_version {version}, and this mpsearch reads up to {FORMAT_VERSION}. Upgrade mpsearch."
+                f"{path} has format_version {version}, and this mpsearch reads up to {FORMAT_VERSION}. "
+                "Upgrade mpsearch."
             )
         try:
             return cls.model_validate(content)
@@ -130,6 +135,7 @@ class Manifest(Record):
     def to_json(self) -> str:
         """JSON for code review: a layer a line, in the model's order."""
         head = json.dumps(self.model_dump(mode="json", exclude={"layers"}), indent=2, ensure_ascii=False)
+        head = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), head)
         layers = (layer.model_dump(mode="json", exclude_defaults=True) for layer in self.layers)
         lines = ",\n".join(f"    {json.dumps(layer, ensure_ascii=False)}" for layer in layers)
         return f'{head.removesuffix("}").rstrip()},\n  "layers": [\n{lines}\n  ]\n}}\n'
@@ -140,3 +146,32 @@ def _layer_at_fault(content: dict[str, Any], error: ValidationError) -> str:
         case ("layers", int(index), _) if "name" in content["layers"][index]:
             return f" (layer '{content['layers'][index]['name']}')"
     return ""
+
+
+class Fingerprint(Record):
+    """Stands beside an engine file, and says what it was built from, and where."""
+
+    format_version: Literal[1] = 1
+    engine_sha256: str
+    model_sha256: str
+    precisions_sha256: str
+    build: BuildSettings
+    environment: Environment
+
+    @staticmethod
+    def path_for(engine: Path) -> Path:
+        return engine.with_name(f"{engine.name}.fingerprint.json")
+
+    @classmethod
+    def of(cls, engine: Path, model_sha256: str, manifest: Manifest, environment: Environment) -> Self:
+        precisions = sorted([layer.name, layer.precision] for layer in manifest.layers)
+        return cls(
+            engine_sha256=file_digest(engine),
+            model_sha256=model_sha256,
+            precisions_sha256=hashlib.sha256(json.dumps(precisions).encode()).hexdigest(),
+            build=manifest.build,
+            environment=environment,
+        )
+
+    def write_beside(self, engine: Path) -> None:
+        self.path_for(engine).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -139,7 +139,9 @@ def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Put text in quotes, and paths in single quotes.") from None
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Put text in quotes, and paths in single quotes."
+        ) from None
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError(f"{path} sets a key twice, once with '-' and once with '_'. Keep one.")

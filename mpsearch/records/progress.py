@@ -33,6 +33,11 @@ class Deadline:
             return 0.0
         return math.inf if self.seconds is None else max(0.0, self.started + self.seconds - time.monotonic())
 
+    def part(self, share: float | None) -> "Deadline":
+        """Ends after that share of the time left; with None, only when this one is cancelled."""
+        seconds = None if share is None or self.seconds is None else share * self.remaining()
+        return Deadline(seconds, cancelled=self.cancelled)
+
     def check(self) -> None:
         if not self.remaining():
             raise OutOfTimeError

@@ -1,0 +1,3 @@
+from mpsearch.cli.main import main
+
+main()

@@ -1,0 +1,157 @@
+"""The commands that show why FP16 fails."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from mpsearch.cli import flags
+from mpsearch.cli.flags import OUTPUT, SEARCH, SIMILARITY, flag, gather
+from mpsearch.cli.terminal import GOAL_MISSED, Terminal, make_table, plain, terminal
+from mpsearch.records.errors import some
+
+if TYPE_CHECKING:
+    from mpsearch.pipeline.inspect import Inspection
+
+
+def debug(
+    context: typer.Context,
+    model: flags.OptionalModelFile = None,
+    mode: Annotated[
+        Literal["model", "quick", "linear"],
+        flag(SEARCH, "model: outputs only. quick (default): all tensors in one pass. linear: grow and trim.", "MODE"),
+    ] = "quick",
+    find_all: Annotated[bool, flag(SEARCH, "Go on past the first fault.", None, "--all")] = False,
+    manifest: Annotated[Path | None, flag(SEARCH, "Debug this assignment, not all-FP16.", "FILE")] = None,
+    precision: Annotated[Literal["fp16", "fp32"], flag(SEARCH, "fp32 debugs the FP32 engine itself.", "P")] = "fp16",
+    fp32: flags.Fp32 = None,
+    saturate: Annotated[
+        bool, flag(SEARCH, "Clamp constants to the FP16 range, as a search does.", None, "--saturate")
+    ] = False,
+    data: flags.Data = None,
+    shapes: flags.Shapes = None,
+    min_shapes: flags.MinShapes = None,
+    max_shapes: flags.MaxShapes = None,
+    input_range: flags.InputRange = None,
+    seed: flags.Seed = None,
+    min_similarity: flags.MinSimilarity = None,
+    metric: flags.Metric = None,
+    threshold: flags.Threshold = None,
+    rtol: flags.Rtol = None,
+    atol: flags.Atol = None,
+    ntol: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, help="The share of elements allowed beyond --rtol and --atol.", rich_help_panel=SIMILARITY
+        ),
+    ] = None,
+    output_metric: flags.OutputMetric = None,
+    output_floor: flags.OutputFloor = None,
+    ignore_output: flags.IgnoreOutput = None,
+    backend: flags.Backend = None,
+    devices: flags.Devices = None,
+    workspace: flags.Workspace = None,
+    optimization_level: flags.OptimizationLevel = None,
+    tf32: flags.Tf32 = None,
+    plugins: flags.Plugins = None,
+    custom_ops: flags.CustomOps = None,
+    out: Annotated[Path | None, flag(OUTPUT, "Where to save faults. Default: studies/<model>-debug.", "DIR")] = None,
+    config: flags.Config = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare a backend with FP32 on the CPU, and cut out the smallest subgraph that fails."""
+    with terminal(as_json) as screen:
+        from mpsearch.pipeline.debug import DebugRequest
+        from mpsearch.pipeline.debug import debug as run_debug
+        from mpsearch.records.assignment import Precision
+
+        request = DebugRequest(mode, find_all, manifest, Precision(precision), saturate, ntol)
+        result = run_debug(*flags.gather_with_model(context.params), request, screen)
+        screen.say(
+            *(
+                f"'{name}': similarity {score:.6g} ({result.similarity_source})"
+                for name, score in result.outputs.items()
+            )
+        )
+        screen.say(*(f"Fails: {text}." for text in result.problems), style="red")
+        for number, fault in enumerate(result.faults, 1):
+            screen.say("", f"Fault {number}: {fault.kind.replace('_', ' ')} in {some(fault.nodes, 8)}", style="bold")
+            screen.say(f"  {fault.diagnosis}", f"  {fault.advice}")
+            screen.say(
+                f"  A subgraph of {len(fault.subgraph)} nodes shows it, on sample {fault.sample}:",
+                f"    {fault.command}",
+            )
+        if result.passed:
+            screen.say("The outputs pass: there is no fault to find.", style="green")
+        elif mode != "model" and not result.faults:
+            screen.say("No subgraph fails by itself: the outputs are judged more strictly than inner tensors.")
+        screen.document(asdict(result))
+        raise typer.Exit(0 if result.passed else GOAL_MISSED)
+
+
+def inspect(
+    context: typer.Context,
+    model: flags.ModelFile,
+    nodes: Annotated[
+        str | None,
+        typer.Option(help="List these nodes: a range (200:300), a name, a glob or an op type.", metavar="NODES"),
+    ] = None,
+    data: flags.Data = None,
+    shapes: flags.Shapes = None,
+    plugins: flags.Plugins = None,
+    custom_ops: flags.CustomOps = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Summarize a model: its inputs, its work, and what stands in the way of FP16."""
+    with terminal(as_json) as screen:
+        from mpsearch.pipeline.inspect import inspect as run_inspect
+        from mpsearch.pipeline.inspect import list_nodes
+
+        if nodes is None:
+            inspection = run_inspect(model, gather(context.params)[1], screen)
+            _show(screen, inspection)
+            screen.document(asdict(inspection))
+            return
+        listed = list_nodes(model, nodes)
+        lines = (
+            f"{node.index:>6}  {node.name}  {node.op_type}({', '.join(node.proto.input)}) -> {', '.join(node.proto.output)}"
+            + (f"  [{node.lock}]" if node.lock else "")
+            for node in listed
+        )
+        screen.say("\n".join(lines))
+        screen.document([{"index": n.index, "name": n.name, "op_type": n.op_type, "lock": n.lock} for n in listed])
+
+
+def _show(screen: Terminal, inspection: "Inspection") -> None:
+    from mpsearch.data.samples import show_shapes
+    from mpsearch.records.assignment import FP16_MAX
+
+    found = inspection.summary
+
+    def section(title: str, lines: list[str], most: int = 12) -> None:
+        more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+        screen.say("", title + ("" if lines else " none"), *(f"  {line}" for line in (*lines[:most], *more)))
+
+    opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
+    screen.say(
+        f"{found.nodes:,} nodes besides constants, of which {found.flexible:,} can be FP16; "
+        f"{found.weight_bytes / 1e6:,.1f} MB of weights; opset {opsets}."
+    )
+    section("Inputs:", [f"{name}: {text}" for name, text in found.inputs.items()], 50)
+    section("Outputs:", [f"{name}: {text}" for name, text in found.outputs.items()], 50)
+    table = make_table("op type", ">nodes", ">multiply-adds", ">activations")
+    for row in found.op_types:
+        table.add_row(
+            plain(row.op_type), f"{row.nodes:,}", f"{row.multiply_add_share:.1%}", f"{row.activation_share:.1%}"
+        )
+    screen.say("", f"Work at {show_shapes(inspection.shapes)}: {found.multiply_adds:.3g} multiply-adds.", table)
+    section("Heaviest nodes:", [f"{name}: {share:.1%}" for name, share in found.heaviest.items()])
+    section("Weights outside the FP16 range:", [f"{name} {text}" for name, text in found.out_of_range.items()])
+    section("Nodes that stay FP32:", [f"{why}: {some(names)}" for why, names in found.never_fp16.items()])
+    if found.largest:
+        lines = [
+            f"{name}: {top:.3g} ({top / FP16_MAX:.2g} times the FP16 maximum)" for name, top in found.largest.items()
+        ]
+        section("Tensors nearest to overflow:", lines)
+    screen.say("", f"TensorRT parses it: {inspection.tensorrt}")

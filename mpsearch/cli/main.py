@@ -1,0 +1,53 @@
+"""The `mpsearch` command. Each command imports its job when it runs, so that `--help` is instant."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import mpsearch
+from mpsearch.cli import diagnose, production, search
+
+app = typer.Typer(
+    help="Finds the layers of an ONNX model that must stay in FP32, so that the rest can run in FP16.",
+    epilog="Exit status: 0 done; 3 done, but a goal was missed or a fault found; 2 bad input; 1 failure; 130 stopped.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    search.optimize,
+    search.demo,
+    search.select,
+    production.apply,
+    production.build,
+    production.verify,
+    production.export,
+    diagnose.debug,
+    diagnose.inspect,
+    search.dashboard,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"mpsearch {mpsearch.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        # Names from a model may hold what the terminal's encoding cannot.
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    app(prog_name="mpsearch")

@@ -1,0 +1,125 @@
+"""The commands that take a manifest to production."""
+
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpsearch.cli import flags
+from mpsearch.cli.flags import gather
+from mpsearch.cli.terminal import GOAL_MISSED, terminal
+from mpsearch.records.errors import InputError
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.", metavar="FILE", show_default=False)]
+
+
+class Format(StrEnum):
+    TRTEXEC = "trtexec"
+    TRTEXEC_WEAK = "trtexec-weak"
+    CSV = "csv"
+
+
+def apply(
+    manifest: flags.ManifestFile,
+    model: flags.ModelFile,
+    output: Output,
+    allow_new_weights: flags.AllowNewWeights = False,
+) -> None:
+    """Write the mixed model from a manifest and the original model."""
+    with terminal() as screen:
+        from mpsearch.pipeline.apply import apply as run_apply
+
+        screen.say(f"Wrote {run_apply(manifest, model, output, allow_new_weights=allow_new_weights)}.")
+
+
+def build(
+    manifest: flags.ManifestFile,
+    model: flags.ModelFile,
+    output: Output,
+    plugins: flags.Plugins = None,
+    allow_new_weights: flags.AllowNewWeights = False,
+) -> None:
+    """Build the TensorRT engine with the recorded settings, and write its fingerprint beside it."""
+    with terminal() as screen:
+        from mpsearch.pipeline.build import build as run_build
+        from mpsearch.records.manifest import Fingerprint
+
+        screen.stage("Building")
+        environment = run_build(manifest, model, output, plugins or (), allow_new_weights)
+        screen.say(
+            f"Wrote {output} and {Fingerprint.path_for(output).name} with TensorRT {environment.backend_version}. "
+            "A new engine may differ from the measured one: check it with `mpsearch verify --engine`."
+        )
+
+
+def verify(
+    context: typer.Context,
+    manifest: flags.ManifestFile,
+    model: flags.ModelFile,
+    data: flags.Data = None,
+    backend: flags.Backend = None,
+    engine: Annotated[Path | None, typer.Option(help="Check this engine file; build none.", metavar="FILE")] = None,
+    devices: flags.Devices = None,
+    plugins: flags.Plugins = None,
+    custom_ops: flags.CustomOps = None,
+    metric: flags.Metric = None,
+    output_metric: flags.OutputMetric = None,
+    allow_new_weights: flags.AllowNewWeights = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure a manifest again, and exit with 3 if it falls short of its goals."""
+    with terminal(as_json) as screen:
+        from mpsearch.pipeline.verify import verify as run_verify
+
+        if not data:
+            raise InputError("verify needs samples. Pass them with --data.")
+        found = run_verify(manifest, model, gather(context.params)[1], engine, allow_new_weights, screen)
+        timing = found.timing
+        screen.say(
+            f"Similarity: {found.similarity:.6g} ({found.similarity_source}); the floor is {found.min_similarity:g}."
+        )
+        if timing and timing.interval:
+            goal = f"the target is {found.target_qps:,.10g}" if found.target_qps else "the manifest has no target"
+            screen.say(
+                f"QPS: {timing.qps:,.1f} ({timing.interval[0]:,.1f} to {timing.interval[1]:,.1f}), "
+                f"{found.environment.speed_label('measured')}; {goal}."
+            )
+        else:
+            screen.say("QPS was not checked: no engine ran, and an estimate is no measurement.")
+        screen.say(*(f"Differs from the recorded environment: {text}." for text in found.differences))
+        screen.say(*found.missed or ["Passed."], style="red" if found.missed else "green")
+        records = {"timing": timing and timing.model_dump(), "environment": found.environment.model_dump()}
+        screen.document(asdict(found) | records | {"qps_checked": timing is not None, "passed": not found.missed})
+        raise typer.Exit(GOAL_MISSED if found.missed else 0)
+
+
+def export(
+    manifest: flags.ManifestFile,
+    kind: Annotated[Format, typer.Option("--format", help="trtexec, trtexec-weak (8.4 to 10.x) or csv.", metavar="F")],
+    onnx: Annotated[
+        str | None,
+        typer.Option(help="The path to give trtexec. Default: mixed.onnx, or the original's name.", metavar="FILE"),
+    ] = None,
+) -> None:
+    """Print a manifest as trtexec arguments or as a table of layers."""
+    with terminal() as screen:
+        from mpsearch.export import trtexec
+        from mpsearch.export.tables import layer_rows, to_csv
+        from mpsearch.records.manifest import Manifest
+
+        loaded = Manifest.load(manifest)
+        if kind is Format.CSV:
+            screen.out.file.write(to_csv(layer_rows(loaded)))
+            return
+        if kind is Format.TRTEXEC:
+            arguments = trtexec.strongly_typed(loaded, onnx or str(manifest.with_name("mixed.onnx")))
+        else:
+            arguments = trtexec.weakly_typed(loaded, onnx or loaded.model.file)
+        screen.out.file.write(f"{arguments}\n")
+        for text in arguments.cautions:
+            screen.note(f"Warning: {text}.", "yellow")
+        for text in arguments.problems:
+            screen.note(f"Not expressed: {text}.", "red")
+        raise typer.Exit(GOAL_MISSED if arguments.problems else 0)

@@ -1,0 +1,96 @@
+"""Prints the result of a search."""
+
+import json
+
+import typer
+
+from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
+from mpsearch.export.reasons import fp32_patterns
+from mpsearch.pipeline.result import Result
+from mpsearch.records.errors import some
+
+_MOST_POINTS, _MOST_PATTERNS = 8, 8
+_BASELINES = {"fp32": "FP32", "all-fp16": "all-FP16"}
+
+
+def finish(screen: Terminal, result: Result, interrupted: bool = False, command: str | None = None) -> None:
+    """Shows the result, and exits with its status."""
+    _show_front(screen, result)
+    _show_fp32(screen, result)
+    outcome = result.manifest.result
+    screen.say("", result.verdict, style="bold")
+    if outcome.qps_interval:
+        screen.say(
+            f"Measured: {outcome.qps_interval[0]:,.1f} to {outcome.qps_interval[1]:,.1f} QPS at 95% confidence, "
+            f"{outcome.samples_per_second:,.1f} samples/s, latency {outcome.latency_p50_ms:.3g} ms at p50 "
+            f"and {outcome.latency_p99_ms:.3g} ms at p99."
+        )
+    if outcome.validation_similarity is not None:
+        screen.say(f"Similarity on --validate-data: {outcome.validation_similarity:.6g} ({outcome.similarity_source}).")
+    if outcome.target_status == "met":
+        screen.say(f"The target of {outcome.target_qps:,.10g} QPS is met.")
+    elif outcome.target_status == "unverified" and not result.missed:
+        why = "an estimate cannot show" if outcome.qps_source == "estimated" else "no second measurement shows"
+        screen.say(f"The target of {outcome.target_qps:,.10g} QPS is unverified: {why} that it is met.")
+    if result.manifest.data.source == "random":
+        screen.say("The inputs were random. Pass real samples with --data before you trust this.", style="yellow")
+    screen.say(*result.missed, style="red")
+    screen.say(f"Results are in {result.folder}; report.html shows them.")
+    if command:
+        screen.say("", "The same with `optimize`:", f"  {command}")
+    status = INTERRUPTED if interrupted else GOAL_MISSED if result.missed else 0
+    screen.document(
+        {
+            "folder": result.folder,
+            "verdict": result.verdict,
+            "missed": result.missed,
+            "result": outcome.model_dump(mode="json"),
+            "front": json.loads(result.front.to_json(orient="records", double_precision=15)),
+            "exit_status": status,
+        }
+    )
+    if interrupted:
+        screen.note("Interrupted. The best so far is exported; the same command resumes the search.")
+    raise typer.Exit(status)
+
+
+def _show_front(screen: Terminal, result: Result) -> None:
+    outcome, trials = result.manifest.result, result.trials
+    speed = "qps" if outcome.objective == "qps" else "fp16_share"
+    front = result.front["trial"].tolist()
+    thinned = front[:: -(-len(front) // _MOST_POINTS)]
+    shown = trials[trials["trial"].isin(thinned) | trials["chosen"] | trials["origin"].isin(_BASELINES)]
+    table = make_table(
+        ">trial", f">QPS\n{outcome.qps_source}", f">similarity\n{outcome.similarity_source}",
+        ">FP16\nmult-adds", ">FP16\nactivations", ">FP32\nlayers", "",
+    )  # fmt: skip
+    for row in shown.sort_values(speed, ascending=False).to_dict("records"):
+        notes = [_BASELINES.get(row["origin"]), "chosen" * row["chosen"]]
+        if not row["qualifies"]:
+            notes.append("broken" if row["similarity"] < outcome.min_similarity else "not safe")
+        table.add_row(
+            str(row["trial"]),
+            f"{row['qps']:,.1f}" if row["qps"] and row["qps"] > 0 else "failed",
+            f"{row['similarity']:.6f}",
+            f"{row['fp16_mac_share']:.1%}",
+            f"{row['fp16_activation_share']:.1%}",
+            str(row["fp32_layers"]),
+            ", ".join(filter(None, notes)),
+            style="bold green" if row["chosen"] else "",
+        )
+    screen.say("", table)
+    if len(thinned) < len(front):
+        screen.say(f"pareto.csv has all {len(front)} points of the front.", style="dim")
+
+
+def _show_fp32(screen: Terminal, result: Result) -> None:
+    if patterns := fp32_patterns(result.manifest.layers):
+        screen.say("", "Kept in FP32:")
+    for pattern in patterns[:_MOST_PATTERNS]:
+        count = f"{len(pattern.layers)} layers, " if len(pattern.layers) > 1 else ""
+        screen.say(f"  {pattern.name} ({count}{some(pattern.op_types.split(', '), 6)})")
+        screen.say(f"    {pattern.reason}", style="dim")
+    if len(patterns) > _MOST_PATTERNS:
+        screen.say(f"  and {len(patterns) - _MOST_PATTERNS} more patterns, which the manifest lists.")
+    if clamped := result.manifest.saturated_constants:
+        screen.say(f"Clamped to the FP16 range: {some(clamped, 3)}.")

@@ -1,0 +1,129 @@
+"""The report's charts, as Plotly figures."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpsearch.model.graph import Model
+from mpsearch.records.assignment import FP16_MAX, FP16_MIN_NORMAL, Array, Floats, Mask
+from mpsearch.records.front import Choice, Goals, Point, find_origin
+from mpsearch.records.manifest import Manifest
+
+Figure = dict[str, Any]
+FP16_COLOUR, FP32_COLOUR, _GREY, _RED = "#2b7bba", "#e08214", "#a8adb4", "#c0392b"
+_MOST_BINS, _LEAST_ERROR = 1000, 1e-7
+
+
+def _figure(traces: list[dict[str, Any]], height: int, x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
+    frame = {"gridcolor": "#eceef1", "zeroline": False, "automargin": True}
+    margin = {"l": 70, "r": 20, "t": 30, "b": 45}
+    legend = {"orientation": "h", "y": 1.02, "yanchor": "bottom"}
+    common = {"height": height, "xaxis": frame | x, "yaxis": frame | y, "margin": margin, "legend": legend}
+    return {"data": traces, "layout": common | layout}
+
+
+def _line(name: str, x: Sequence[float], y: Sequence[float], colour: str, dash: str = "dash") -> dict[str, Any]:
+    style = {"color": colour, "dash": dash, "width": 1.5}
+    return {"name": name, "x": list(x), "y": list(y), "mode": "lines", "line": style, "hoverinfo": "name"}
+
+
+def front_chart(manifest: Manifest, choice: Choice, points: Sequence[Point], goals: Goals) -> Figure:
+    """Error on a log scale, since the front spans similarities like 0.999 and 0.9999, and all-FP16 may be at 0."""
+    result = manifest.result
+
+    def error(point: Point) -> float:
+        return max(1 - point.similarity, least)
+
+    def trace(name: str, members: Sequence[Point | None], mode: str = "markers", **marker: Any) -> dict[str, Any]:
+        shown = [point for point in members if point and point.measurement.timing]
+        return {
+            "name": name,
+            "x": [point.speed(goals.objective) for point in shown],
+            "y": [error(point) for point in shown],
+            "text": [
+                f"trial {p.trial}: similarity {p.similarity:.6g}, {p.measurement.fp32_layers} FP32 layers"
+                for p in shown
+            ],
+            "mode": mode,
+            "marker": marker,
+            "line": {"color": FP16_COLOUR},
+        }
+
+    errors = [1 - point.similarity for point in (*choice.front, choice.point) if point.similarity < 1]
+    floor = max(1 - goals.min_similarity, _LEAST_ERROR)
+    least = max(min([floor, *errors]) / 4, _LEAST_ERROR)
+    speeds = [point.speed(goals.objective) for point in points if point.measurement.timing]
+    speeds += [goals.target_qps] if goals.target_qps else []
+    traces = [
+        trace("other trials", [point for point in points if point not in choice.front], color=_GREY, size=6),
+        trace("front", choice.front, "lines+markers", color=FP16_COLOUR, size=8),
+        trace("FP32", [find_origin(points, "fp32")], color=FP32_COLOUR, size=13, symbol="square"),
+        trace("all-FP16", [find_origin(points, "all-fp16")], color=_RED, size=13, symbol="x"),
+        trace("chosen", [choice.point], color="#1a9850", size=19, symbol="star"),
+        _line(f"floor {goals.min_similarity:g}", [min(speeds), max(speeds)], [floor] * 2, _RED),
+    ]
+    if goals.target_qps:
+        traces.append(_line("target", [goals.target_qps] * 2, [least, 1], "#444", "dot"))
+    speed = f"QPS, {manifest.environment.speed_label(result.qps_source)}" if goals.objective == "qps" else "FP16 share"
+    title = f"1 - similarity, {result.similarity_source} (0 is drawn at the top)"
+    y = {"title": {"text": title}, "type": "log", "autorange": "reversed", "exponentformat": "e", "dtick": 1}
+    return _figure(traces, 440, {"title": {"text": html.escape(speed)}}, y)
+
+
+def _bins(model: Model) -> list[Array]:
+    positions = np.array([node.position for node in model.nodes if node.is_layer])
+    return np.array_split(positions, min(len(positions), _MOST_BINS))
+
+
+def _label(model: Model, position: int) -> str:
+    """Plotly reads its texts as HTML."""
+    return html.escape(f"{model.nodes[position].name[-120:]} ({model.nodes[position].op_type})", quote=False)
+
+
+def precision_chart(model: Model, fp32: Mask) -> Figure:
+    """A column of many layers counts as FP32 if any of them is, so that a single layer stays visible."""
+    bins = _bins(model)
+    labels = [
+        _label(model, part[fp32[part].argmax()])
+        + (f": {fp32[part].sum()} of {len(part)} layers FP32" if len(part) > 1 else "")
+        for part in bins
+    ]
+    strip = {
+        "type": "heatmap",
+        "x": [model.nodes[part[0]].index for part in bins],
+        "z": [[int(fp32[part].any()) for part in bins]],
+        "text": [labels],
+        "hoverinfo": "x+text",
+        "colorscale": [[0, FP16_COLOUR], [1, FP32_COLOUR]],
+        "zmin": 0,
+        "zmax": 1,
+        "showscale": False,
+    }
+    return _figure([strip], 130, {"title": {"text": "node index"}}, {"visible": False})
+
+
+def range_chart(model: Model, fp32: Mask, peaks: Floats, headroom: float) -> Figure:
+    tops = [position for part in _bins(model) if peaks[position := part[peaks[part].argmax()]]]
+    ends, ceiling = [model.nodes[0].index, model.nodes[-1].index], 1e12
+    traces = [
+        {
+            "name": name,
+            "x": [model.nodes[position].index for position in shown],
+            "y": [min(peaks[position], ceiling) for position in shown],
+            "text": [f"{_label(model, position)}: {peaks[position]:.3g}" for position in shown],
+            "hoverinfo": "x+text",
+            "mode": "markers",
+            "marker": {"color": colour, "size": 5},
+        }
+        for name, colour, wanted in (("FP16 layer", FP16_COLOUR, False), ("FP32 layer", FP32_COLOUR, True))
+        for shown in [[position for position in tops if fp32[position] == wanted]]
+    ]
+    traces += [
+        _line("FP16 maximum", ends, [FP16_MAX] * 2, _RED),
+        _line("headroom", ends, [FP16_MAX / headroom] * 2, _RED, "dot"),
+        _line("smallest normal FP16", ends, [FP16_MIN_NORMAL] * 2, _GREY),
+    ]
+    y = {"title": {"text": "largest magnitude (drawn up to 1e12)"}, "type": "log", "exponentformat": "e"}
+    return _figure(traces, 380, {"title": {"text": "node index"}}, y)

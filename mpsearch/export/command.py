@@ -1,0 +1,33 @@
+"""Options as the command line that sets them."""
+
+import os
+import shlex
+from collections.abc import Iterable
+
+from mpsearch.records.options import Options
+
+
+def flags(options: Options, names: Iterable[str]) -> list[str]:
+    """The flags of those of `names` that are not at their defaults."""
+    words = []
+    for name in names:
+        value, flag = getattr(options, name), f"--{name.replace('_', '-')}"
+        if value == Options.model_fields[name].default:
+            continue
+        if isinstance(value, bool):
+            words.append(flag if value else f"--no-{name}")
+        elif name == "devices":
+            words += [flag, ",".join(map(str, value))]
+        elif isinstance(value, dict):
+            words += [word for key, item in value.items() for word in (flag, f"{key}={item}")]
+        else:
+            items = value if isinstance(value, tuple) else [value]
+            texts = (str(item) if isinstance(item, str | float | int | os.PathLike) else "SAMPLES" for item in items)
+            words += [word for text in dict.fromkeys(texts) for word in (flag, text)]
+    return words
+
+
+def optimize_command(model: os.PathLike[str], options: Options, storage: str | None = None) -> str:
+    """`storage` stands in for the URL, which may hold a password. Samples given in Python show as SAMPLES."""
+    words = flags(options, (name for name in Options.model_fields if name not in ("storage", "log", "new_study")))
+    return shlex.join(["mpsearch", "optimize", os.fspath(model), *words, *(["--storage", storage] if storage else [])])

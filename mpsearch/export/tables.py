@@ -1,0 +1,76 @@
+"""Points and layers as rows, and rows as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mpsearch.records.front import Choice, Goals, Point
+from mpsearch.records.manifest import Figures, Manifest
+from mpsearch.records.measurement import Measurement
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def figures(measurement: Measurement) -> Figures:
+    timing, shares = measurement.timing, measurement.shares
+    return Figures(
+        qps=timing.qps if timing else None,
+        qps_interval=timing.interval if timing else None,
+        qps_source=timing.source if timing else "measured",
+        fp16_share=shares.mean,
+        fp16_mac_share=shares.multiply_adds,
+        fp16_activation_share=shares.activations,
+        similarity=measurement.scores.similarity,
+        similarity_source=measurement.similarity_source,
+    )
+
+
+def front_row(point: Point, choice: Choice) -> dict[str, Any]:
+    """The columns of pareto.csv."""
+    found = figures(point.measurement)
+    low, high = found.qps_interval or (None, None)
+    return {
+        "trial": point.trial,
+        "qps": found.qps,
+        "qps_source": found.qps_source,
+        "similarity": found.similarity,
+        "similarity_source": found.similarity_source,
+        "fp16_share": found.fp16_share,
+        "fp32_layers": point.measurement.fp32_layers,
+        "chosen": point.trial == choice.point.trial,
+        "qps_low": low,
+        "qps_high": high,
+        "fp16_mac_share": found.fp16_mac_share,
+        "fp16_activation_share": found.fp16_activation_share,
+        "origin": point.origin,
+    }
+
+
+def trial_rows(points: Iterable[Point], choice: Choice, goals: Goals) -> list[dict[str, Any]]:
+    on_front = {point.trial for point in choice.front}
+    return [
+        front_row(point, choice)
+        | {
+            "qualifies": point.qualifies(goals),
+            "on_front": point.trial in on_front,
+            "failure": point.measurement.scores.failure,
+        }
+        for point in points
+    ]
+
+
+def layer_rows(manifest: Manifest) -> list[dict[str, Any]]:
+    return [layer.model_dump(mode="json", exclude={"generated_name"}) for layer in manifest.layers]
+
+
+def to_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a `'` in front."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerows([*map(list, rows[:1]), *([cell(value) for value in row.values()] for row in rows)])
+    return text.getvalue()

@@ -1,0 +1,69 @@
+"""A manifest as arguments of trtexec, quoted for a POSIX shell."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpsearch.records.assignment import Precision
+from mpsearch.records.errors import some
+from mpsearch.records.manifest import BuildSettings, Layer, Manifest
+from mpsearch.records.signature import show_shape
+
+
+@dataclass(frozen=True)
+class Arguments:
+    words: list[str]
+    problems: list[str]
+    """What trtexec cannot be told. The words then build something other than the manifest."""
+    cautions: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
+
+
+def strongly_typed(manifest: Manifest, mixed: str) -> Arguments:
+    words, problems = _build_words(manifest.build)
+    return Arguments([f"--onnx={mixed}", "--stronglyTyped", *words], problems)
+
+
+def weakly_typed(manifest: Manifest, original: str) -> Arguments:
+    """For trtexec 8.4 to 10.x, which ignores a layer name that it does not find."""
+    words, problems = _build_words(manifest.build)
+    kept = [layer for layer in manifest.layers if layer.precision is Precision.FP32]
+    problems += [f"layer '{layer.name}' must be FP32, but {why}" for layer in kept if (why := _unwritable(layer))]
+    clamped = some(manifest.saturated_constants)
+    cautions = [f"mixed.onnx clamps {clamped} to the FP16 range; a weakly typed build rounds by its own rule"]
+    head = [f"--onnx={original}"]
+    if len(kept) < len(manifest.layers):
+        head.append("--fp16")
+        if writable := [layer for layer in kept if not _unwritable(layer)]:
+            precisions = ",".join(f"{layer.name}:fp32" for layer in writable)
+            # An output type on a layer that writes integers or booleans is an error.
+            outputs = ",".join(f"{layer.name}:fp32" for layer in writable if layer.float_output)
+            head += ["--precisionConstraints=obey", f"--layerPrecisions={precisions}"]
+            head += [f"--layerOutputTypes={outputs}"] if outputs else []
+    return Arguments([*head, *words], problems, cautions if clamped else ())
+
+
+def _unwritable(layer: Layer) -> str | None:
+    if layer.generated_name:
+        return "it has no name of its own in the original model"
+    if set(layer.name) & set(",'*"):
+        return "trtexec cannot read a name with , ' or *"
+    return None
+
+
+def _build_words(build: BuildSettings) -> tuple[list[str], list[str]]:
+    dynamic = {name: shapes for name, shapes in build.shapes.items() if name in build.dynamic_inputs}
+    unwritable = [name for name in dynamic if set(name) & set(",'")]
+    problems = [f"trtexec cannot read the input name '{name}', so its shapes are not set" for name in unwritable]
+    words = []
+    for bound in ("min", "opt", "max"):
+        entries = [
+            f"{name}:{show_shape(getattr(item, bound))}" for name, item in dynamic.items() if name not in unwritable
+        ]
+        words += [f"--{bound}Shapes={','.join(entries)}"] if entries else []
+    words += [] if build.tf32 else ["--noTF32"]
+    words += [] if build.workspace is None else [f"--memPoolSize=workspace:{build.workspace}"]
+    words += [] if build.optimization_level is None else [f"--builderOptimizationLevel={build.optimization_level}"]
+    return [*words, *(f"--staticPlugins={path}" for path in build.plugins)], problems

@@ -1,0 +1,46 @@
+"""`mpsearch build`: a manifest and its model give a TensorRT engine, with its fingerprint beside it."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from mpsearch.backends.choice import RUNTIMES
+from mpsearch.backends.isolation import Child, ChildSpec
+from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, RuntimeSettings
+from mpsearch.pipeline.apply import load_matching, refuse_overwrite, write_model
+from mpsearch.records.errors import BackendUnavailableError
+from mpsearch.records.files import staged
+from mpsearch.records.manifest import Fingerprint, Manifest
+from mpsearch.records.measurement import Environment
+
+_TIME_LIMIT = 24 * 3600.0
+
+
+def with_plugins(manifest: Manifest, plugins: Sequence[Path]) -> Manifest:
+    """The manifest with other paths for its plugin libraries, which a build server may keep elsewhere."""
+    if not plugins:
+        return manifest
+    build = manifest.build.model_copy(update={"plugins": tuple(map(str, plugins))})
+    return manifest.model_copy(update={"build": build})
+
+
+def build(
+    manifest_path: Path, model_path: Path, output: Path, plugins: Sequence[Path] = (), allow_new_weights: bool = False
+) -> Environment:
+    """Returns the environment that the engine was built in."""
+    manifest = with_plugins(Manifest.load(manifest_path), plugins)
+    model, identity = load_matching(manifest, model_path, allow_new_weights)
+    refuse_overwrite([output, Fingerprint.path_for(output)], [manifest_path, *model.files])
+    spec = ChildSpec(RUNTIMES["tensorrt"], RuntimeSettings(manifest.build), time_limit=_TIME_LIMIT)
+    with closing(Child(spec)) as child, staged(output.parent) as staging:
+        try:
+            environment: Environment = child.request("runtime", "build_environment")
+        except BackendUnavailableError as error:
+            raise BackendUnavailableError(f"TensorRT cannot build here: {error}") from None
+        with tempfile.TemporaryDirectory(dir=staging) as work:
+            write_model(model, manifest, Path(work, MODEL_FILE))
+            child.request("runtime", "build", Path(work))
+            engine = Path(work, ENGINE_FILE).rename(staging / output.name)
+        Fingerprint.of(engine, identity.sha256, manifest, environment).write_beside(engine)
+    return environment

@@ -1,0 +1,35 @@
+"""`mpsearch dashboard`: optuna-dashboard on loopback, since it has no authentication and can delete studies."""
+
+import errno
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import optuna
+import optuna_dashboard
+
+from mpsearch.pipeline.folder import OutputFolder
+from mpsearch.pipeline.select import open_study
+from mpsearch.records.errors import InputError
+from mpsearch.search.database import Database
+
+HOST = "127.0.0.1"
+
+
+def serve(source: str, port: int, storage: str | None = None) -> None:
+    """Serves a study folder or a storage URL until interrupted."""
+    with ExitStack() as stack:
+        artifacts = None
+        if "://" in source:
+            database = stack.enter_context(closing(Database.at_url(source)))
+        else:
+            folder = OutputFolder(Path(source))
+            database = stack.enter_context(open_study(folder, storage)).database
+            artifacts = optuna.artifacts.FileSystemArtifactStore(folder.artifacts)
+        try:
+            optuna_dashboard.run_server(database.uncached, HOST, port, artifacts)
+        except OSError as error:
+            if error.errno in (errno.EADDRINUSE, errno.EACCES):
+                raise InputError(
+                    f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
+                ) from None
+            raise

@@ -1,0 +1,31 @@
+"""What `optimize` returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from mpsearch.records.manifest import Manifest
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    manifest: Manifest
+    folder: Path
+    """Holds manifest.json, mixed.onnx and the other results."""
+    verdict: str
+    """The result in a sentence."""
+    missed: tuple[str, ...]
+    """A sentence for each goal that was missed; empty if none was."""
+    front: pd.DataFrame
+    """The rows of pareto.csv, fastest first."""
+    trials: pd.DataFrame
+    """A row per finished trial: the columns of `front`, and `qualifies`, `on_front` and `failure`."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A search was stopped by a signal, and exported the best that it had."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(f"interrupted; the best so far is in {result.folder}")
+        self.result = result
