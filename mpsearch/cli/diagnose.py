@@ -85,7 +85,7 @@ def debug(
         if result.passed:
             screen.say("The outputs pass: there is no fault to find.", style="green")
         elif mode != "model" and not result.faults:
-            screen.say("No subgraph fails by itself: the outputs are judged more strictly than inner tensors.")
+            screen.say("No subgraph fails by itself: the outputs have a stricter metric or floor.")
         screen.document(asdict(result))
         raise typer.Exit(0 if result.passed else GOAL_MISSED)
 
@@ -115,7 +115,8 @@ def inspect(
             return
         listed = list_nodes(model, nodes)
         lines = (
-            f"{node.index:>6}  {node.name}  {node.op_type}({', '.join(node.proto.input)}) -> {', '.join(node.proto.output)}"
+            f"{node.index:>6}  {node.name}  {node.op_type}({', '.join(node.proto.input)})"
+            + f" -> {', '.join(node.proto.output)}"
             + (f"  [{node.lock}]" if node.lock else "")
             for node in listed
         )

@@ -128,8 +128,11 @@ def _search_and_publish(
     model = setup.problem.model
 
     def attach_manifest(point: Point) -> None:
-        if point.assignment.saturate and point.measurement.timing:
-            standing = Standing(model, store.description, request, store.findings(), [*store.points(), point], [])
+        """For the dashboard. A finished trial takes no artifact, so every trial that may reach the front gets one."""
+        points, goals = store.points(), request.goals
+        beaten = any(other.qualifies(goals) and other.dominates(point, goals.objective) for other in points)
+        if point.assignment.saturate and point.measurement.timing and not beaten:
+            standing = Standing(model, store.description, request, store.findings(), [*points, point], [])
             manifest = standing.manifest(judge(point, [], request.goals))
             store.attach(point.trial, folder.artifacts, MANIFEST, manifest.to_json())
 

@@ -68,8 +68,9 @@ class Search:
             return Budget(self.options.trials, explicit=True)
         if isinstance(self.meters[0], EngineMeter):
             return Budget(ENGINE_TRIALS, explicit=False)
-        affordable = self.setup.problem.runs_in(seconds=8) * 8 // len(self.setup.reference.samples)
-        return Budget(int(np.clip(affordable, 10, 40)), explicit=False)
+        # Planning and storing a trial take about as long as six runs.
+        affordable = self.setup.problem.runs_in(seconds=10) // (len(self.setup.reference.samples) + 6)
+        return Budget(int(np.clip(affordable, 14, 40)), explicit=False)
 
     def limit(self, deadline: Deadline) -> None:
         if self.setup.examiner:

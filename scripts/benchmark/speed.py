@@ -1,0 +1,36 @@
+"""The whole search on long models, beside one AutoCast conversion."""
+
+import os
+import shutil
+import subprocess
+import time
+
+from environments import RUNS, mpsearch, peer, timed
+
+from tests import cases
+
+
+def measured(command: list) -> tuple[float, float]:
+    """Seconds on the clock, and peak resident memory in GB."""
+    started = time.monotonic()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {' '.join(map(str, command))}")
+    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+
+
+def main() -> None:
+    seconds = {}
+    for size in (3000, 30000):
+        folder = RUNS / f"long-{size}"
+        shutil.rmtree(folder, ignore_errors=True)
+        cases.write("long_sequence_model", folder, size)
+        for objective in ("qps", "fp16-share"):
+            arguments = "--data", folder / "search", "--objective", objective, "--out", folder / objective
+            took, peak = measured(mpsearch("optimize", folder / "model.onnx", "--backend=emulate", *arguments))
+            growth = took / seconds.setdefault(objective, took)
+            print(f"mpsearch, {size} nodes, {objective}: {took:.0f} s ({growth:.1f}x), {peak:.2f} GB", flush=True)
+    folder = RUNS / "long-3000"
+    status, took = timed(peer("autocast-65504", folder, folder / "autocast.onnx"), folder / "autocast.log")
+    print(f"AutoCast, 3000 nodes: {took:.0f} s, status {status}; ratio {max(seconds.values()) / took:.2f}")

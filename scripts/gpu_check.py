@@ -1,0 +1,136 @@
+"""Checks every backend that works on this machine, and writes what it measured to one JSON file.
+
+    python scripts/gpu_check.py [--out gpu_check.json] [--gpu CARD] [--seconds 480]
+
+It runs the backend contract suite and the demo search, and puts measured QPS beside the estimate, and measured
+similarity beside the emulated one. With TensorRT it also builds and verifies an engine from the manifest.
+It needs pytest and mpsearch's dependencies, but no network, and mpsearch need not be installed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+import mpsearch
+from mpsearch.backends.cards import CARDS, DEFAULT_CARD
+from mpsearch.backends.choice import RUNTIMES, Selection, select_backend
+from mpsearch.backends.emulate import estimate
+from mpsearch.backends.runtime import RuntimeSettings
+from mpsearch.data.samples import load_samples
+from mpsearch.model.inputs import input_specs
+from mpsearch.model.load import load_model
+from mpsearch.pipeline.bench import build_settings
+from mpsearch.pipeline.demo import write_demo
+from mpsearch.pipeline.folder import OutputFolder
+from mpsearch.pipeline.preparation import prepare
+from mpsearch.pipeline.select import open_study
+from mpsearch.records.progress import Progress
+from mpsearch.search.confirm import with_confirmations
+from mpsearch.similarity import Comparer
+from tests import lavapipe
+
+
+def run(*arguments: object, seconds: float) -> dict:
+    """A Python module as a process of its own."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command, settings = [sys.executable, "-m", *map(str, arguments)], os.environ | {"PYTHONPATH": paths}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=max(seconds, 1), cwd=ROOT, env=settings)
+    except subprocess.TimeoutExpired:
+        return {"exit_status": None, "output": f"stopped after {seconds:.0f} s"}
+    return {"exit_status": done.returncode, "output": (done.stdout + done.stderr)[-3000:]}
+
+
+def contract(backend: str, folder: Path, seconds: float) -> dict:
+    report = folder / "contract.xml"
+    done = run(
+        "pytest", "tests/backends/test_contract.py", "-q", "-k", backend, f"--junitxml={report}", seconds=seconds
+    )
+    cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
+    return done | {"tests": {case.get("name"): next((item.tag for item in case), "passed") for case in cases}}
+
+
+def side_by_side(model_path: Path, data: Path, study: Path, card: str) -> list[dict]:
+    """Each trial of a measured study, beside what `emulate` says of the same assignment."""
+    options, model = mpsearch.Options(data=data, backend="emulate", gpu=card), load_model(model_path)
+    samples, comparer = load_samples(input_specs(model), options), Comparer(model.outputs, options)
+    settings = RuntimeSettings(build_settings(input_specs(model), samples, options))
+    setup = prepare(model, samples, [], comparer, select_backend(options), settings, options, Progress())
+    with open_study(OutputFolder(study), None) as store:
+        points = with_confirmations(store.points(), store.confirmations())
+    return [
+        {
+            "trial": point.trial,
+            "origin": point.origin,
+            "fp16_share": point.measurement.shares.mean,
+            "measured": point.measurement.timing and point.measurement.timing.model_dump(),
+            "measured_twice": point.confirmed,
+            "estimated_qps": estimate(setup.roofline, point.assignment).qps,
+            "measured_similarity": point.similarity,
+            "emulated_similarity": setup.examiner.full(point.assignment).similarity,
+            "failure": point.measurement.scores.failure,
+        }
+        for point in points
+    ]
+
+
+def check(backend: str, selection: Selection, card: str | None, folder: Path, seconds: float) -> dict:
+    end, gpu = time.monotonic() + seconds, selection.environment.gpu
+    words = gpu.replace("-", " ") + " "
+    card = card or next((known.name for known in CARDS if f"{known.name} " in words), DEFAULT_CARD)
+    found = {"environment": selection.environment.model_dump(), "estimates_for": card}
+    steps = found["steps"] = {"contract": contract(backend, folder, 0.4 * seconds)}
+    model, data = write_demo(folder)
+    out, timeout = folder / "study", max((end - time.monotonic()) * 0.6 - 10, 1)
+    arguments = model, "--data", data, "--backend", backend
+    steps["demo"] = run(
+        "mpsearch", "optimize", *arguments, "--out", out, "--timeout", timeout, seconds=end - time.monotonic()
+    )
+    if (manifest := out / "manifest.json").exists():
+        found["trials"] = side_by_side(model, data, out, card)
+        engine = ()
+        if backend == "tensorrt":
+            engine = "--engine", folder / "shipped.engine"
+            steps["build"] = run("mpsearch", "build", manifest, model, "-o", engine[1], seconds=end - time.monotonic())
+            found["kept"] = sorted(path.name for path in (*out.iterdir(), *out.glob(".mpsearch/timing.cache")))
+        steps["verify"] = run("mpsearch", "verify", manifest, *arguments, *engine, seconds=end - time.monotonic())
+    return found | {"passed": all(step["exit_status"] == 0 for step in steps.values())}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("gpu_check.json"))
+    parser.add_argument("--gpu", help="the card to estimate for; default: the one found, else L4")
+    parser.add_argument("--seconds", type=float, default=480, help="the limit for the whole check")
+    arguments = parser.parse_args()
+    end = time.monotonic() + arguments.seconds - 15
+    lavapipe.use_if_installed()
+    report, working = {}, {}
+    for backend in RUNTIMES:
+        try:
+            working[backend] = select_backend(mpsearch.Options(backend=backend))
+        except mpsearch.InputError as error:
+            report[backend] = {"unavailable": str(error)}
+            print(error)
+    for done, (backend, selection) in enumerate(working.items()):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = (end - time.monotonic()) / (len(working) - done)
+            report[backend] = check(backend, selection, arguments.gpu, Path(folder), seconds)
+        print(f"{backend} on {selection.environment.gpu}: {'passed' if report[backend]['passed'] else 'FAILED'}")
+        arguments.out.write_text(json.dumps(report, indent=2) + "\n")
+    arguments.out.write_text(json.dumps(report, indent=2) + "\n")
+    print(f"Wrote {arguments.out}.")
+    return 0 if working and all(report[backend]["passed"] for backend in working) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,20 @@
+"""Runs the rewrite and the emulator over all of ONNX's node tests with FP32 inputs, and prints the counts."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests.node_cases import cases_with_fp32_inputs, check_case
+
+counts = Counter()
+for case in cases_with_fp32_inputs():
+    try:
+        counts["pass" if check_case(case) else "ONNX Runtime does not run"] += 1
+    except Exception as error:
+        counts["fail"] += 1
+        print(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
+print(f"{counts.total()} node tests have FP32 inputs; ONNX Runtime runs {counts['pass'] + counts['fail']}.")
+print(f"{counts['pass']} passed, {counts['fail']} failed")
+sys.exit(1 if counts["fail"] else 0)

@@ -1,0 +1,111 @@
+import functools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from mpsearch.backends import choice
+from mpsearch.cli.main import app
+from mpsearch.records.errors import BackendUnavailableError
+from mpsearch.records.options import Options
+from tests import cases, lavapipe
+
+lavapipe.use_if_installed()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"In CI only GPU tests may skip: {report.longrepr}"
+    return report
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+
+    @property
+    def model(self):
+        return self.folder / "model.onnx"
+
+    @property
+    def data(self):
+        return self.folder / "search"
+
+    @property
+    def arguments(self):
+        return self.model, "--data", self.data
+
+    @property
+    def expect(self):
+        return json.loads((self.folder / "expect.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def case(tmp_path_factory):
+    @functools.cache
+    def make(name, size=600):
+        folder = tmp_path_factory.mktemp(name)
+        cases.write(name, folder, size)
+        return Case(folder)
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def in_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process, and checks its exit status."""
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert "Traceback" not in result.output
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def backend_selection():
+    """The selection of a backend by name; skips the test, with the reason, if it does not work here."""
+
+    @functools.cache
+    def select(name):
+        try:
+            return choice.select_backend(Options(backend=name))
+        except BackendUnavailableError as error:
+            return str(error)
+
+    return lambda name: pytest.skip(found) if isinstance(found := select(name), str) else found
+
+
+@pytest.fixture
+def webgpu(backend_selection):
+    return backend_selection("webgpu")
+
+
+@pytest.fixture
+def rtx():
+    return pytest.importorskip("tensorrt_rtx", reason="needs the tensorrt-rtx extra")
+
+
+@pytest.fixture
+def stand_in(monkeypatch, tmp_path):
+    """Makes `--backend cuda` the stand-in of tests/stand_in.py. Returns a function that sets how it behaves."""
+    monkeypatch.setitem(choice.RUNTIMES, "cuda", "tests.stand_in:StandInRuntime")
+
+    def configure(**behaviour):
+        monkeypatch.setenv("STAND_IN", json.dumps({"log": str(tmp_path / "builds.log")} | behaviour))
+        return tmp_path / "builds.log"
+
+    configure()
+    return configure

@@ -1,0 +1,77 @@
+"""Compares the search's front with others on equal terms."""
+
+import itertools
+from functools import cached_property
+from unittest import mock
+
+import numpy as np
+
+import mpsearch
+from mpsearch.analysis.examiner import Examiner
+from mpsearch.analysis.groups import split_by
+from mpsearch.backends.choice import select_backend
+from mpsearch.backends.runtime import RuntimeSettings
+from mpsearch.data.samples import load_samples
+from mpsearch.model.inputs import input_specs
+from mpsearch.model.load import load_model
+from mpsearch.pipeline.bench import build_settings
+from mpsearch.pipeline.preparation import prepare
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.front import hypervolume
+from mpsearch.records.progress import Progress
+from mpsearch.similarity import Comparer
+
+SMALL_CASES = ("layernorm_overflow", "epsilon_underflow", "attention_mask_constant", "external_data", "existing_casts")
+_MOST_UNITS = 14
+
+
+class Arena:
+    """For a folder with model.onnx and search/. The reference point is FP32's speed and the similarity floor."""
+
+    def __init__(self, folder, objective):
+        self.model = load_model(folder / "model.onnx")
+        self.options = mpsearch.Options(data=folder / "search", backend="emulate", objective=objective)
+        specs = input_specs(self.model)
+        samples, comparer = load_samples(specs, self.options), Comparer(self.model.outputs, self.options)
+        settings, selection = (
+            RuntimeSettings(build_settings(specs, samples, self.options)),
+            select_backend(self.options),
+        )
+        self.setup = prepare(self.model, samples, [], comparer, selection, settings, self.options, Progress())
+        self.corner = self.evaluate(self.model.all_fp32())[0], comparer.goals.min_similarity
+
+    def evaluate(self, assignment):
+        """Speed and similarity. One sample below the floor settles it, since such a point adds no volume."""
+        examiner, fp16 = self.setup.examiner, assignment.fp16
+        share = self.setup.problem.work.shares(fp16).mean
+        speed = 1 / self.setup.roofline.total(fp16) if self.options.objective == "qps" else share
+        scores = examiner.on(assignment, [0])
+        if not examiner.comparer.goals.shortfalls(scores):
+            scores = examiner.on(assignment, range(len(examiner.reference.samples)))
+        return speed, scores.similarity
+
+    def hypervolume(self, pairs):
+        return hypervolume(pairs, self.corner)
+
+    @cached_property
+    def units(self):
+        """Single nodes where they are few enough, else groups."""
+        positions = np.flatnonzero(self.model.flexible)
+        return split_by(
+            positions, np.arange(len(self.model.nodes)) if len(positions) <= _MOST_UNITS else self.setup.problem.groups
+        )
+
+    @cached_property
+    def exhaustive(self):
+        choices = itertools.product([False, True], repeat=len(self.units))
+        masks = (self.model.mask(itertools.chain(*itertools.compress(self.units, choice))) for choice in choices)
+        return self.hypervolume([self.evaluate(Assignment.of(mask)) for mask in masks])
+
+    def search(self, out, seed):
+        """The hypervolume of mpsearch's front, and how many assignments it emulated in all."""
+        with mock.patch.object(Examiner, "_row", autospec=True, side_effect=Examiner._row) as row:
+            front = mpsearch.optimize(self.model.path, self.options, out=out, seed=seed).front
+        speeds = front["qps" if self.options.objective == "qps" else "fp16_share"]
+        return self.hypervolume(zip(speeds, front["similarity"], strict=True)), len(
+            {call.args[1] for call in row.call_args_list}
+        )

@@ -1,0 +1,27 @@
+"""The encoder of google-t5/t5-small, which `python scripts/benchmark export t5-small-encoder` writes."""
+
+import pytest
+
+import mpsearch
+from tests.processes import ROOT
+
+FOLDER = ROOT / "studies" / "models" / "t5-small-encoder"
+pytestmark = [pytest.mark.real_model, pytest.mark.skipif(not FOLDER.exists(), reason="the model is not exported")]
+
+
+def test_t5(cli, rtx, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "benchmark")
+    from scoring import Scorer
+
+    assert (
+        "all-FP16, broken" in cli("optimize", "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out").stdout
+    )
+    result, unseen = (
+        mpsearch.Manifest.load("out/manifest.json").result,
+        Scorer(FOLDER).score(tmp_path / "out/mixed.onnx"),
+    )
+    assert result.all_fp16.similarity < 0.5
+    assert unseen.error <= 0.01 and unseen.multiply_adds >= 0.9
+    assert result.validation_similarity == pytest.approx(1 - unseen.error, abs=2e-4)
+    cli("build", "out/manifest.json", FOLDER / "model.onnx", "-o", "t5.engine")
+    assert (tmp_path / "t5.engine").stat().st_size > 50e6

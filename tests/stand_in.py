@@ -1,0 +1,107 @@
+"""A stand-in for an engine backend. It runs no GPU, and its timings are made up: it never counts as hardware.
+
+It runs the mixed file with onnx.reference. The variable STAND_IN holds JSON that makes it misbehave:
+
+    log         a file that gets a line for each build
+    sleep       seconds that a build takes
+    crash, hang, refuse, corrupt    the name of a node that, in FP16, does that to the build or the outputs
+    fused       a tensor whose readers go wrong unless it is an output
+    always      an error added even in FP32
+    gpu, version, slowdown          what it claims to be, and a factor on its latencies
+
+`python -m tests.stand_in ARGUMENTS` is the mpsearch command with this as `--backend cuda`.
+"""
+
+import hashlib
+import json
+import os
+import signal
+import time
+
+import numpy as np
+import onnx
+
+from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, Latencies, Placement
+from mpsearch.records.errors import CandidateError
+from mpsearch.records.measurement import Environment
+from tests.graphs import run_reference
+
+
+def behaviour():
+    return json.loads(os.environ.get("STAND_IN", "{}"))
+
+
+def half_nodes(model):
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    half = {info.name for info in graph.value_info if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    return {node.name for node in graph.node if node.op_type != "Cast" and half.intersection(node.output)}
+
+
+class StandInRuntime:
+    def __init__(self, settings):
+        self.settings = settings
+
+    def environment(self):
+        gpu, version = behaviour().get("gpu", "stand-in"), behaviour().get("version", "1")
+        return Environment(mpsearch="0", backend="cuda", backend_version=version, gpu=gpu)
+
+    def build(self, folder):
+        content, how = (folder / MODEL_FILE).read_bytes(), behaviour()
+        half = half_nodes(onnx.load_from_string(content))
+        if "log" in how:
+            entry = {"model": hashlib.sha256(content).hexdigest(), "pid": os.getpid(), "time": time.time()}
+            with open(how["log"], "a") as log:  # noqa: PTH123
+                print(json.dumps(entry | {"device": os.environ["CUDA_VISIBLE_DEVICES"]}), file=log)
+        time.sleep(3600 if how.get("hang") in half else how.get("sleep", 0))
+        if how.get("crash") in half:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if how.get("refuse") in half or how.get("refuse") == "*":
+            raise CandidateError(f"no kernel for node '{how['refuse']}'")
+        (folder / "partial").write_bytes(content)
+        (folder / "partial").rename(folder / ENGINE_FILE)
+
+    def load(self, folder):
+        return StandInRunner(onnx.load_from_string((folder / ENGINE_FILE).read_bytes()))
+
+
+class StandInRunner:
+    def __init__(self, model):
+        self.model, self.half, how = model, half_nodes(model), behaviour()
+        outputs = {info.name.removesuffix("_fp16") for info in model.graph.output}
+        nodes = []
+        for node in model.graph.node:
+            nodes.append(node)
+            fused = how.get("fused") in node.input and how["fused"] not in outputs
+            inner = any(how.get("fused") in other.output for other in model.graph.node)
+            if (fused and inner) or (node.name == how.get("corrupt") and node.name in self.half):
+                nodes.append(onnx.helper.make_node("Neg", [f"{node.output[0]}!"], [node.output[0]]))
+                node.output[0] += "!"
+        del model.graph.node[:]
+        model.graph.node.extend(nodes)
+
+    def placement(self):
+        return Placement(layers=json.dumps({"Layers": sorted(self.half)}))
+
+    def run(self, sample):
+        error = behaviour().get("always", 0)
+        return {
+            name: value * (1 + error) if error else value for name, value in run_reference(self.model, sample).items()
+        }
+
+    def latencies(self, sample, calls):
+        computing = sum(node.op_type not in ("Cast", "Neg") for node in self.model.graph.node)
+        seconds = 0.01 * (1 - 0.5 * len(self.half) / computing) * behaviour().get("slowdown", 1)
+        return Latencies((seconds * np.random.default_rng().normal(1, 0.002, calls)).tolist())
+
+    def close(self):
+        pass
+
+
+if __name__ == "__main__":
+    from mpsearch.backends import choice
+    from mpsearch.cli.main import main
+    from mpsearch.search import store
+
+    choice.RUNTIMES["cuda"] = "tests.stand_in:StandInRuntime"
+    store.HEARTBEAT_SECONDS, store.GRACE_SECONDS = 0.5, behaviour().get("grace", 8)
+    main()

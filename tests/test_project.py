@@ -1,0 +1,81 @@
+"""The public surface, the direction of imports, the docs, and the package as others install it."""
+
+import ast
+import inspect
+import re
+import subprocess
+import venv
+
+import pytest
+import typer.main
+
+import mpsearch
+from mpsearch.cli.main import app
+from tests.processes import ROOT
+
+LAYERS = [
+    ["cli"],
+    ["pipeline"],
+    ["search"],
+    ["debug"],
+    ["export"],
+    ["analysis"],
+    ["backends"],
+    ["model", "data", "similarity"],
+    ["records"],
+]
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_public_api():
+    names = [
+        "BackendUnavailableError",
+        "InputError",
+        "Manifest",
+        "MpsearchError",
+        "Options",
+        "Result",
+        "apply",
+        "optimize",
+    ]
+    assert mpsearch.__all__ == names and all(getattr(mpsearch, name).__doc__ for name in names)
+    assert list(inspect.signature(mpsearch.optimize).parameters) == ["model", "options", "settings"]
+    assert list(inspect.signature(mpsearch.apply).parameters) == ["manifest", "model", "output", "allow_new_weights"]
+
+
+def test_imports_point_down():
+    depth = {name: level for level, names in enumerate(LAYERS) for name in names}
+    for path in (ROOT / "mpsearch").rglob("*.py"):
+        own = depth.get(path.relative_to(ROOT / "mpsearch").parts[0].removesuffix(".py"), -1)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("mpsearch."):
+                assert depth[node.module.split(".")[1]] >= own, f"{path} imports {node.module}"
+
+
+def test_the_docs_name_every_flag_and_their_commands_and_links_exist():
+    commands = typer.main.get_command(app).commands
+    flags = {
+        name: {flag for item in command.params for flag in (*item.opts, *item.secondary_opts) if flag[0] == "-"}
+        for name, command in commands.items()
+    }
+    text = "\n".join(path.read_text() for path in DOCS)
+    assert not {flag for known in flags.values() for flag in known if not re.search(rf"{flag}\b", text)}
+    for name, rest in re.findall(r"^mpsearch (\w+) ([^#\n]*)", text.replace("\\\n", ""), re.MULTILINE):
+        assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", rest)) <= flags[name], f"mpsearch {name} {rest}"
+    for path in DOCS:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", path.read_text()):
+            assert (path.parent / link).exists(), f"{path} links to {link}"
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_runs_the_demo(tmp_path, source):
+    uv = ROOT / ".venv" / "bin" / "uv"
+    target = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
+        target = next(tmp_path.glob("*.whl"))
+    venv.create(tmp_path / "env")
+    subprocess.run([uv, "pip", "install", "--quiet", "--python", tmp_path / "env/bin/python", target], check=True)
+    output = subprocess.check_output([tmp_path / "env/bin/mpsearch", "demo", "--backend=emulate"], text=True)
+    assert "all-FP16, broken" in output and (tmp_path / "studies/demo/report.html").exists()

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpsearch.records.errors import InputError
+from mpsearch.records.options import make_options
+from mpsearch.similarity import DEFAULT_FLOORS, Comparer
+
+
+def score(pairs, **options):
+    comparer = Comparer(["y"], make_options(options))
+    rows = [comparer.row({"n": np.array(1)}, {"y": np.array(want)}, {"y": np.array(got)}) for want, got in pairs]
+    return comparer.scores(dict(enumerate(rows))).outputs["y"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 0.8),
+        ({"metric": "cosine"}, 0.5 + 0.5 * 21 / (5 * 18**0.5)),
+        ({"metric": "euclidean"}, 0.5),
+        ({"metric": "relative"}, 0.5),
+        ({"metric": "relative", "threshold": 0.3}, 1),
+        ({"metric": "allclose"}, 0.5),
+        ({"metric": "allclose", "atol": 1}, 1),
+        ({"metric": "top1"}, 0),
+    ],
+)
+def test_metrics(options, expected):
+    assert score([([3.0, 4.0], [3.0, 3.0])], **options).similarity == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("metric", DEFAULT_FLOORS)
+def test_broken_outputs_score_zero_and_equal_ones_one(metric):
+    good = ([1.0, 2.0], [1.0, 2.0])
+    for got in ([1.0, np.inf], [np.nan, 2.0], [[1.0, 2.0]]):
+        assert score([good, ([1.0, 2.0], got)], metric=metric).similarity == 0
+    assert score([good, ([0.0], [0.0]), ([-np.inf, 1.0], [-np.inf, 1.0]), ([], [])], metric=metric).cautious == 1
+
+
+def test_floats_take_the_worst_sample_and_integers_are_pooled():
+    assert score([([1.0], [1.0]), ([1.0], [0.9])]).similarity == pytest.approx(0.9)
+    assert score([([1, 2, 3], [1, 2, 3]), ([1], [0])]).similarity == 0.75
+    assert score([([0.0], [0.25])]).similarity == 0.75
+    assert score([([1.0], [9.0])]).similarity == 0
+
+
+def test_the_margin_grows_with_the_spread_between_samples():
+    even, uneven = (score([([1.0], [1 - error]) for error in errors]) for errors in ([0.004] * 2, [0.0, 0.004]))
+    assert (even.cautious, uneven.cautious) == pytest.approx((0.995, 0.99))
+
+
+def test_floors_per_output():
+    options = {"min_similarity": 0.9, "output_metric": "b=cosine", "output_floor": ["c=0.5"], "ignore_output": "d"}
+    assert Comparer(list("abcd"), make_options(options)).goals.floors == {"a": 0.9, "b": 0.999975, "c": 0.5}
+    with pytest.raises(InputError, match="no output 'd'"):
+        Comparer(list("abc"), make_options(options))
+
+
+def test_a_users_metric():
+    Path("m.py").write_text(
+        "def head(reference, candidate, inputs): return float((reference == candidate)[: inputs['n']].all())\n"
+        "def percent(reference, candidate): return 100"
+    )
+    assert score([([1.0, 2.0], [1.0, 5.0])], metric="m.py:head").similarity == 1
+    with pytest.raises(InputError, match="at most 1"):
+        score([([1.0], [1.0])], metric="m.py:percent")
