@@ -11,7 +11,7 @@ import onnxruntime
 from onnx import helper
 
 from mpsearch.model.graph import Model
-from mpsearch.model.protos import all_graphs, clone
+from mpsearch.model.protos import Namer, all_graphs, clone
 from mpsearch.model.weights import is_stub
 from mpsearch.records.assignment import Array
 from mpsearch.records.errors import CandidateError, InputError, brief
@@ -74,8 +74,26 @@ def fed_weights(model: Model, exposed: Iterable[str] = ()) -> tuple[onnx.ModelPr
     return proto, feeds
 
 
+def _shield_cast_pairs(model: Model, proto: onnx.ModelProto) -> None:
+    """Puts an Identity behind each Cast of a Cast.
+
+    Even with no optimisation, ONNX Runtime drops a pair that undoes itself, and forgets the subgraphs that read it.
+    """
+    casts = {name: node for name, node in model.writer.items() if node.op_type == "Cast"}
+    shielded = {name for name, node in casts.items() if node.reads[0] in casts}
+    fresh = Namer(model.dtypes)
+    for graph in list(all_graphs(proto.graph)) if shielded else ():
+        for place, node in reversed(list(enumerate(graph.node))):
+            if shielded.intersection(node.output):
+                name, node.output[0] = node.output[0], fresh(f"{node.output[0]}.cast")
+                graph.node.insert(place + 1, helper.make_node("Identity", node.output, [name]))
+
+
 class CpuSession:
-    def __init__(self, proto: onnx.ModelProto, custom_ops: Sequence[Path]) -> None:
+    """Runs `proto`, a changed copy of the model's, which it uses up."""
+
+    def __init__(self, model: Model, proto: onnx.ModelProto, custom_ops: Sequence[Path]) -> None:
+        _shield_cast_pairs(model, proto)
         options = session_options(custom_ops)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False
@@ -105,7 +123,7 @@ class PlainSession:
 
     def __init__(self, model: Model, custom_ops: Sequence[Path] = (), exposed: Iterable[str] = ()) -> None:
         proto, self._weights = fed_weights(model, exposed)
-        self._session = CpuSession(proto, custom_ops)
+        self._session = CpuSession(model, proto, custom_ops)
 
     def run(self, sample: Mapping[str, Array]) -> Outputs:
         return self._session.run({**self._weights, **sample})

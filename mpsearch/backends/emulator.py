@@ -47,7 +47,7 @@ class Emulator:
         self._rounded: dict[tuple[str, bool], Array] = {}
         proto, self._weights = fed_weights(model, exposed)
         self._add_gates(proto)
-        self._session = CpuSession(proto, custom_ops)
+        self._session = CpuSession(model, proto, custom_ops)
         self._gate_parties = np.array([*self._gates.values(), (_NOBODY, _NOBODY)])
 
     def run(self, assignment: Assignment, sample: Sample, headroom: float = 1.0) -> Outputs:

@@ -40,3 +40,8 @@ def test_headroom_overflows_stressed_tensors_early():
     emulator, sample = Emulator(model, stressed={"p"}), {"x": np.float32([30000, 40000])}
     assert emulator.run(assign(model), sample).popitem()[1].tolist() == [30000, 40000]
     assert emulator.run(assign(model), sample, headroom=2).popitem()[1].tolist() == [30000, np.inf]
+
+
+def test_casts_that_undo_each_other():
+    model = load("g (float[2] x) => (float[2] y) { a = Cast<to = 11>(x) b = Cast<to = 1>(a) y = Relu(b) }")
+    assert Emulator(model).run(model.all_fp16(), {"x": np.float32([2049, -1])})["y"].tolist() == [2048, 0]

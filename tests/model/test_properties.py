@@ -10,7 +10,7 @@ from mpsearch.backends.emulator import Emulator
 from mpsearch.model.load import load_model
 from mpsearch.model.protos import all_graphs, all_nodes
 from tests.graphs import normal, parse, rewritten, run_reference, save
-from tests.node_cases import cases_with_fp32_inputs, check_case, check_rewrites, run_directly
+from tests.node_cases import cases_with_fp32_inputs, check_case, check_rewrites
 
 
 class RandomGraph:
@@ -69,7 +69,7 @@ class RandomGraph:
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(seed):
     proto, feeds = RandomGraph(seed).model(), {"x": normal(4, 4, seed=seed), "flag": np.array(seed % 2 == 0)}
-    model, assignment = check_rewrites(proto, feeds, run_directly(proto, feeds), seed)
+    model, assignment = check_rewrites(proto, feeds, run_reference(proto, feeds), seed)
     mixed = rewritten(model, assignment)
     assert rewritten(load_model(save(proto)), assignment).SerializeToString() == mixed.SerializeToString()
     # Each of these operators rounds once, so real FP16 arithmetic gives the very same bits.
