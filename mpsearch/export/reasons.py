@@ -28,7 +28,7 @@ def explain_fp32(
     if findings:
         if not choice.fp16_buys_nothing:
             unprofitable = np.flatnonzero(findings.in_range.fp16 & ~findings.fastest.fp16).tolist()
-            reasons |= dict.fromkeys(unprofitable, "speed: FP16 here would save less than its Casts cost")
+            reasons |= dict.fromkeys(unprofitable, "speed: by estimate, FP16 here saves less than its Casts cost")
         reasons |= {position: fault.reason for fault in findings.faults for position in fault.nodes}
     return reasons | dict(held)
 

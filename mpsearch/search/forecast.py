@@ -18,30 +18,35 @@ from mpsearch.records.front import TIE, Point, find_origin, hypervolume, pareto_
 
 GROSS = 100.0
 """Noise this many times the predicted one is a fault, and says nothing about rounding."""
-_TIMING_NOISE = 0.02
+_TIMING_NOISE, _UNFORESEEN_GAIN = 0.02, 0.1
+"""Standard deviations, as shares of the FP32 time."""
 
 
 def corrected_cost(problem: Problem, points: Sequence[Point]) -> Cost:
-    """Fits a factor each for the gain of heavy nodes, the gain of the others, and Casts, to the measured times."""
-    cost, fp32 = problem.cost, find_origin(points, "fp32")
+    """Fits the cost model to the measured times, by ridge regression towards its own figures.
+
+    The gain of heavy nodes, that of the others, and Casts get a factor each. Two more terms, in proportion to
+    multiply-adds and to activations, start at 0: they take up a gain where the model saw none to scale.
+    """
+    cost, work, fp32 = problem.cost, problem.work, find_origin(points, "fp32")
     timed = [point for point in points if point.measurement.timing and point.measurement.timing.source == "measured"]
     if problem.goals.objective != "qps" or not fp32 or not timed:
         return cost
     whole, heavy = cost.total(problem.model.mask()), np.array([n.kind is Kind.HEAVY for n in problem.model.nodes])
+    unforeseen = [
+        _UNFORESEEN_GAIN * whole * part / (part.sum() or 1) for part in (work.multiply_adds, work.activations)
+    ]
+    gains, prior = np.array([cost.gain * heavy, cost.gain * ~heavy, *unforeseen]), np.array([1.0, 1, 0, 0, 1])
     masks = [point.assignment.fp16 for point in timed]
-    terms = np.array(
-        [[-cost.gain[m & heavy].sum(), -cost.gain[m & ~heavy].sum(), cost.cast[cost.casts(m)].sum()] for m in masks]
-    )
-    terms /= whole
-    surprise = np.array([fp32.qps / point.qps - 1 for point in timed]) - terms.sum(axis=1)
-    # Ridge regression towards the model's own factors of 1.
-    factors = 1 + np.linalg.solve(terms.T @ terms + _TIMING_NOISE**2 * np.eye(3), terms.T @ surprise)
+    terms = np.array([[*-(gains @ fp16), cost.cast[cost.casts(fp16)].sum()] for fp16 in masks]) / whole
+    surprise = np.array([fp32.qps / point.qps - 1 for point in timed]) - terms @ prior
+    factors = prior + np.linalg.solve(terms.T @ terms + _TIMING_NOISE**2 * np.eye(len(prior)), terms.T @ surprise)
     scale = 1 / fp32.qps / whole
     return replace(
         cost,
         fp32=cost.fp32 * scale,
-        fp16=(cost.fp32 - cost.gain * np.where(heavy, factors[0], factors[1])) * scale,
-        cast=cost.cast * max(factors[2], 0.1) * scale,
+        fp16=(cost.fp32 - factors[:-1] @ gains) * scale,
+        cast=cost.cast * max(factors[-1], 0.1) * scale,
         overhead=cost.overhead * scale,
     )
 

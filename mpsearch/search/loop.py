@@ -13,7 +13,7 @@ from mpsearch.records.front import Goals, Point, pareto_front
 from mpsearch.records.progress import Deadline, OutOfTimeError, Progress
 from mpsearch.search.measuring import EngineMeter, Meter
 from mpsearch.search.planner import Planner
-from mpsearch.search.store import Candidate, Store
+from mpsearch.search.store import Candidate, Store, barred
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class TrialLoop:
 
     def ensure(self, meter: Meter, candidate: Candidate) -> None:
         """Measures a candidate, unless the study has it, another worker is at it, or the budget is spent."""
-        trials = [trial for trial in self.store.trials() if trial.counts]
-        if len(trials) < self.budget and all(trial.assignment != candidate.assignment for trial in trials):
+        trials = self.store.trials()
+        if sum(trial.counts for trial in trials) < self.budget and candidate.assignment not in barred(trials):
             self._run(meter, candidate, self.store.claim(candidate, self.budget))
 
     def search(self, planner: Planner, meters: Sequence[Meter], deadline: Deadline) -> None:
@@ -91,13 +91,9 @@ class TrialLoop:
             self.store.drop(number, "stopped before it finished")
             raise
         point = Point(number, candidate.origin, candidate.assignment, measurement, candidate.eligible)
-        self.store.keep(number, measurement)
-        if point.similarity:
-            self.before_finish(point)
-        load = self.goals.load(measurement.scores)
-        self.store.finish(
-            number, measurement, point.speed(self.goals.objective), load if point.eligible else max(load, 2)
-        )
+        with self.store.finishing(point, self.goals):
+            if point.similarity:
+                self.before_finish(point)
         if measurement.timing is None:
             log.warning("Trial %d failed: %s", number, measurement.scores.failure)
         log.debug("Trial %d (%s): %s", number, candidate.origin, measurement.model_dump_json())

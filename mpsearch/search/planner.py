@@ -1,7 +1,6 @@
 """Decides what to measure next, from the study's trials alone, so that any worker or later run can go on."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +17,7 @@ from mpsearch.records.findings import Findings
 from mpsearch.records.front import Origin, Point, find_origin
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.space import Sampler, Space
-from mpsearch.search.store import Candidate, Trial
+from mpsearch.search.store import Candidate, Trial, barred
 
 _SAMPLER_SHARE = 0.2
 _ENGINE_LEAST_GAIN, _ENGINE_LEAST_PROMISE, _LEAST_PROMISE = 0.01, 0.01, 0.0003
@@ -57,9 +56,7 @@ class Planner:
 
     def propose(self, trials: Sequence[Trial]) -> Candidate | None:
         """None if nothing is worth a trial now; the results of running trials may change that."""
-        deaths = Counter(trial.assignment for trial in trials if trial.status == "lost")
-        fatal = {assignment for assignment, count in deaths.items() if count > 1} - {self._problem.model.all_fp32()}
-        taken = {trial.assignment for trial in trials if trial.counts} | fatal
+        taken = barred(trials)
         for trial in trials:
             if trial.status == "lost" and trial.assignment and trial.assignment not in taken:
                 return self._space.candidate(trial.assignment, trial.origin)
@@ -137,9 +134,9 @@ class Planner:
 
     def _mend(self, forecast: Forecast, points: Sequence[Point]) -> Iterator[tuple[Mask, Origin]]:
         """When the engine fails what emulation passed: the corrected noise model first, then bisection."""
-        problem, cost = self._problem, forecast.cost
+        problem, cost, answer = self._problem, forecast.cost, self._findings.answer
         failed = [point for point in points if point.eligible and not point.qualifies(problem.goals)]
-        targets = [point for point in failed if point.origin == "bisection"]
+        targets = [point for point in failed if point.origin == "bisection" or point.assignment == answer]
         if not self._measured or not targets:
             return
         target = min(targets, key=lambda point: cost.total(point.assignment.fp16))

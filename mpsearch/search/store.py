@@ -8,6 +8,7 @@ import logging
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,14 +26,14 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, MpsearchError
 from mpsearch.records.files import writing
 from mpsearch.records.findings import Findings
-from mpsearch.records.front import Origin, Point
+from mpsearch.records.front import Goals, Origin, Point
 from mpsearch.records.measurement import Measurement
 from mpsearch.records.progress import Deadline
 from mpsearch.records.study import STUDY_FORMAT_VERSION, Description, Request
 from mpsearch.search.database import Database
 
 HEARTBEAT_SECONDS, GRACE_SECONDS = 2.0, 20.0
-_HEARTBEAT = "mpsearch:heartbeat"
+_HEARTBEAT, _VALUES, _CONSTRAINT = "mpsearch:heartbeat", "mpsearch:values", "constraints:error over the allowance"
 Status = Literal["running", "measured", "failed", "lost", "dropped"]
 """`failed` did not build or run. `lost` died with its worker. `dropped` was given up, and counts for nothing."""
 R = TypeVar("R", bound=BaseModel)
@@ -62,6 +63,12 @@ class Trial:
     def counts(self) -> bool:
         """Whether it uses up budget, and bars its assignment from another trial."""
         return self.assignment is not None and self.status in ("running", "measured", "failed")
+
+
+def barred(trials: Sequence[Trial]) -> set[Assignment | None]:
+    """What gets no new trial: all that counts, and what died with two workers, unless it is the FP32 baseline."""
+    deaths = Counter(trial.assignment for trial in trials if trial.status == "lost" and trial.origin != "fp32")
+    return {trial.assignment for trial in trials if trial.counts or deaths[trial.assignment] > 1}
 
 
 def describe_studies(database: Database) -> list[Description]:
@@ -145,50 +152,44 @@ class Store:
             return None
         return number
 
-    def keep(self, number: int, measurement: Measurement) -> None:
-        """One write, after which the result counts even if the worker dies before `finish`."""
-        with suppress(UpdateFinishedTrialError):
-            stored = measurement.model_dump(mode="json")
-            self._retry(lambda: self._storage.set_trial_user_attr(self._mine[number], "measurement", stored))
-
-    def finish(self, number: int, measurement: Measurement, speed: float, load: float) -> None:
-        trial_id, storage = self._mine[number], self._storage
+    @contextmanager
+    def finishing(self, point: Point, goals: Goals) -> Iterator[None]:
+        """Stores a result, which counts from then on even if the worker dies. The trial ends with the block."""
+        trial_id, storage, measurement = self._mine[point.trial], self._storage, point.measurement
         # The dashboard reads only the older form of constraints, and draws nothing if one is infinite.
-        violation = min(load - 1, 1e6)
-        system: dict[str, Any] = {"constraints": [violation], "constraints:error over the allowance": violation}
-        stored = measurement.model_dump(mode="json")
-        readable = {"fp32 layers": measurement.fp32_layers, "failure": measurement.scores.failure}
-        user: dict[str, Any] = {"measurement": stored} | {
-            key: value for key, value in readable.items() if value is not None
-        }
-        state = TrialState.COMPLETE if measurement.timing else TrialState.FAIL
-        values = [speed, measurement.scores.similarity] if measurement.timing else None
+        violation = min(max(goals.load(measurement.scores) - 1, -1 if point.eligible else 1), 1e6)
+        values = [point.speed(goals.objective), point.similarity] if measurement.timing else None
+        system: dict[str, Any] = {"constraints": [violation], _CONSTRAINT: violation, _VALUES: values}
+        user: dict[str, Any] = {"fp32 layers": measurement.fp32_layers}
+        user |= {"failure": measurement.scores.failure} if measurement.scores.failure else {}
+        user |= {"measurement": measurement.model_dump(mode="json")}  # last, since it says that the rest is there
 
         def write() -> None:
             try:
-                for key, value in user.items():
-                    storage.set_trial_user_attr(trial_id, key, value)
                 for key, value in system.items():
                     storage.set_trial_system_attr(trial_id, key, value)
-                storage.set_trial_state_values(trial_id, state, values)
+                for key, value in user.items():
+                    storage.set_trial_user_attr(trial_id, key, value)
             except UpdateFinishedTrialError:
                 # Taken for dead by another worker. The measurement is still good, unless a retry has one too.
-                mine = storage.get_trial(trial_id)
-                if not any(t.point and t.assignment == _parse(mine).assignment for t in self.trials()):
-                    kept = {key: value for key, value in mine.user_attrs.items() if key != "ended"}
-                    self._study.add_trial(
-                        optuna.trial.create_trial(
-                            state=state,
-                            values=values,
-                            params=mine.params,
-                            distributions=mine.distributions,
-                            user_attrs=kept | user,
-                            system_attrs=system,
-                        )
+                if not any(other.assignment == point.assignment for other in self.points()):
+                    mine = storage.get_trial(trial_id)
+                    again = optuna.trial.create_trial(
+                        state=TrialState.COMPLETE if values else TrialState.FAIL,
+                        values=values,
+                        params=mine.params,
+                        distributions=mine.distributions,
+                        user_attrs={key: value for key, value in mine.user_attrs.items() if key != "ended"} | user,
+                        system_attrs=system,
                     )
+                    self._study.add_trial(again)
 
         self._retry(write)
-        del self._mine[number]
+        try:
+            yield
+        finally:
+            self._complete(trial_id, values)
+            del self._mine[point.trial]
 
     def attach(self, number: int, folder: Path, name: str, text: str) -> None:
         """Adds an artifact to a trial that is still running."""
@@ -219,8 +220,11 @@ class Store:
                 self._beats[frozen.number] = beat, now
             quiet = now - max(self._beats[frozen.number][1], self.database.last_outage)
             if frozen.number not in self._mine and (quiet > GRACE_SECONDS or not self.database.shared):
-                log.info("Trial %d died with its worker.", frozen.number)
-                self._end(self._trial_id(frozen.number), TrialState.FAIL, "its worker died")
+                if "measurement" in frozen.user_attrs:
+                    self._complete(self._trial_id(frozen.number), frozen.system_attrs[_VALUES])
+                else:
+                    log.info("Trial %d died with its worker.", frozen.number)
+                    self._end(self._trial_id(frozen.number), TrialState.FAIL, "its worker died")
 
     def once(self, job: str, done: Callable[[], bool], work: Callable[[], None], deadline: Deadline) -> None:
         """Does `work` unless it is `done`, or waits while another worker does it."""
@@ -269,6 +273,11 @@ class Store:
         number = self._retry(lambda: self._storage.get_trial_number_from_id(trial_id))
         self._mine[number] = trial_id
         return number
+
+    def _complete(self, trial_id: int, values: Sequence[float] | None) -> None:
+        state = TrialState.COMPLETE if values else TrialState.FAIL
+        with suppress(UpdateFinishedTrialError):
+            self._retry(lambda: self._storage.set_trial_state_values(trial_id, state, values))
 
     def _end(self, trial_id: int, state: TrialState, why: str) -> None:
         with suppress(UpdateFinishedTrialError):

@@ -78,7 +78,7 @@ def test_killing_the_webgpu_child_costs_one_trial(webgpu, case):
 )
 def test_a_node_that_breaks_the_engine_is_found_by_bisection(stand_in, fault, failure):
     stand_in(**{fault: "b"})
-    path = save("g (float[8] x) => (float[8] y) { [a] p = Tanh(x) [b] q = Sin(p) [c] r = Abs(q) [d] y = Exp(r) }")
+    path = save("g (float[8] x) => (float[8] y) { [a] p = Tanh(x) [b] q = Sin(p) [c] r = Tanh(q) [d] y = Exp(r) }")
     result = mpsearch.optimize(path, backend="cuda", objective="fp16-share", trial_timeout=4, trials=6)
     assert precisions(result) == {"a": "fp16", "b": "fp32", "c": "fp16", "d": "fp16"}
     assert result.manifest.layers[1].reason.startswith("engine")
