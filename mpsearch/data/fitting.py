@@ -98,6 +98,10 @@ def _split_batches(arrays: Sample, specs: Sequence[InputSpec], origin: str, note
             batches[spec.name] = dims[0]
         else:
             raise _misfit(array, spec, origin)
+    # The one axis of a vector is more likely its length than a batch, unless other inputs are cut too.
+    if batches and all(arrays[name].ndim == 1 and batch > 1 for name, batch in batches.items()):
+        spec = next(spec for spec in specs if spec.name in batches)
+        raise _misfit(arrays[spec.name], spec, origin)
     counts = {len(arrays[name]) / batch for name, batch in batches.items()}
     if len(counts) > 1:
         listed = some(f"'{name}' has {len(arrays[name])} rows for {batch}" for name, batch in batches.items())

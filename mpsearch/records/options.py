@@ -7,7 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from mpsearch.records.base import explain
 from mpsearch.records.errors import InputError, suggestion
@@ -112,6 +121,18 @@ class Options(BaseModel):
     storage: str | None = Field(None, repr=False)
     new_study: bool = False
     log: Path | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """Pydantic would read `true` as the number 1."""
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+        takes_booleans = info.field_name in ("data", "validate_data") or (
+            cls.model_fields[str(info.field_name)].annotation is bool
+        )
+        if not takes_booleans and any(isinstance(item, bool) for item in items):
+            raise ValueError("give a number or text, not true or false")
+        return value
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

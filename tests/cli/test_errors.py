@@ -52,7 +52,7 @@ def test_models_with_nothing_to_search(cli, text, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--data", "wide.npz"], "has the shape 3x3, and the model takes 2"),
+        (["--data", "wide.npz"], "has the shape 3, and the model takes 2"),
         (["--backend", "cuda"], "cuda backend is not available"),
         (["--backend", "tensorrt"], "tensorrt backend is not available"),
         (["--backend", "tpu"], "'webgpu' or 'emulate'"),

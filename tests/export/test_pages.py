@@ -58,7 +58,7 @@ def test_the_report(browser, result):
     legend = [item.text for item in browser.find_elements(By.CSS_SELECTOR, "#front .legendtext")]
     assert {"FP32", "all-FP16", "chosen", "floor 0.99"} <= set(legend)
     assert browser.find_element(By.ID, "verdict").text == result.verdict
-    assert HOSTILE in browser.find_element(By.TAG_NAME, "summary").text
+    assert HOSTILE in browser.find_element(By.TAG_NAME, "details").get_attribute("textContent")
     assert not browser.find_elements(By.CSS_SELECTOR, "img, td b") and not errors(browser)
 
 
