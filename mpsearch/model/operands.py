@@ -64,6 +64,8 @@ def classify(node: onnx.NodeProto, dtypes: Mapping[str, int], versions: Mapping[
         return Operands(writes=float_writes, lock=None if float_writes else "converts to a fixed type")
     if takes_any_type(node):
         return Operands()
+    if any(item.t.data_type == TensorProto.FLOAT for item in node.attribute):
+        return Operands(lock="holds FP32 weights in its attributes")
 
     inputs, outputs = formals(schema.inputs, len(node.input)), formals(schema.outputs, len(node.output))
     written = {formal.type_str for formal in schema.outputs}

@@ -35,6 +35,18 @@ def test_casts_stand_only_where_precisions_meet(fp32, expected_casts, expected_w
     assert (casts(mixed), weight_types(mixed)) == (expected_casts, expected_weights)
 
 
+def test_a_node_with_weights_in_its_attributes_stays_fp32():
+    model = load(
+        onnx.parser.parse_model("""<ir_version: 10, opset_import: ["ai.onnx.ml" : 5]>
+        g (float[n,1] x) => (float[n,1] y) { y = ai.onnx.ml.TreeEnsemble<
+            n_targets=1, tree_roots=[0], nodes_featureids=[0], nodes_modes=uint8[1] {0}, nodes_splits=float[1] {0.5},
+            nodes_trueleafs=[1], nodes_truenodeids=[0], nodes_falseleafs=[1], nodes_falsenodeids=[1],
+            leaf_targetids=[0, 0], leaf_weights=float[2] {1, 2}>(x) }""")
+    )
+    assert model.nodes[0].lock == "holds FP32 weights in its attributes"
+    assert casts(rewritten(model, model.all_fp16())) == []
+
+
 def test_metadata_and_doc_strings_survive():
     proto = parse(CHAIN, w=normal(200, 200))
     proto.doc_string, proto.graph.doc_string, proto.graph.node[1].doc_string = "model", "graph", "node"
