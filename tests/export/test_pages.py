@@ -59,6 +59,8 @@ def test_the_report(browser, result):
     assert {"FP32", "all-FP16", "chosen", "floor 0.99"} <= set(legend)
     assert browser.find_element(By.ID, "verdict").text == result.verdict
     assert HOSTILE in browser.find_element(By.TAG_NAME, "details").get_attribute("textContent")
+    buttons = [item.get_attribute("data-title") for item in browser.find_elements(By.CSS_SELECTOR, ".modebar-btn")]
+    assert "Zoom" in buttons and not any("Share" in title for title in buttons)
     assert not browser.find_elements(By.CSS_SELECTOR, "img, td b") and not errors(browser)
 
 
