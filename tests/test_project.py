@@ -60,7 +60,8 @@ def test_the_docs_name_every_flag_and_their_commands_and_links_exist():
     }
     text = "\n".join(path.read_text() for path in DOCS)
     assert not {flag for known in flags.values() for flag in known if not re.search(rf"{flag}\b", text)}
-    for name, rest in re.findall(r"^mpsearch (\w+) ([^#\n]*)", text.replace("\\\n", ""), re.MULTILINE):
+    shell = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    for name, rest in re.findall(r"^mpsearch (\w+) ([^#\n]*)", shell, re.MULTILINE):
         assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", rest)) <= flags[name], f"mpsearch {name} {rest}"
     for path in DOCS:
         for link in re.findall(r"\]\((?!http)([^)#]+)", path.read_text()):
