@@ -97,8 +97,8 @@ def test_every_form_gives_the_same_samples(form):
 
 
 def test_a_last_short_batch_is_filled_and_said(caplog):
-    samples = read([InputSpec("x", INT, (2,))], npz(x=np.int32([1, 2, 3])))
-    assert [sample["x"].tolist() for sample in samples.search] == [[1, 2], [3, 1]]
+    samples = read([InputSpec("x", INT, (2, 1))], npz(x=np.int32([[1], [2], [3]])))
+    assert [sample["x"].tolist() for sample in samples.search] == [[[1], [2]], [[3], [1]]]
     assert "last batch" in caplog.text
 
 
