@@ -67,7 +67,8 @@ def main(names: list[str]) -> None:
                 )
                 path.with_suffix(".error").write_text(str(error))
                 continue
-            verdict = f"{score.error:.{3 if 0.009 < score.error < 0.011 else 2}g}" + ("" if score.error <= 0.01 else " (fails)")
+            digits = 3 if 0.009 < score.error < 0.011 else 2
+            verdict = f"{score.error:.{digits}g}" + ("" if score.error <= 0.01 else " (fails)")
             gain = (score.qps - fp32) / (fp16 - fp32)
             figures = f"{score.multiply_adds:.1%} | {score.activations:.1%} | {score.qps:,.1f} | {gain:.0%}"
             print(f"| {label} | {verdict} | {figures} | {score.casts} | {took} |", flush=True)
