@@ -132,8 +132,11 @@ class ProviderRunner:
         self._outputs = [output.name for output in session.get_outputs()]
 
     def placement(self) -> Placement:
-        parts = self._session.get_provider_graph_assignment_info()
-        if parts and all(part.ep_name == _CPU for part in parts):
+        session = self._session
+        parts = session.get_provider_graph_assignment_info()
+        # ONNX Runtime 1.30 lists no nodes for a plugin provider, which shows only in where the tensors are.
+        memories = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
+        if parts and all(part.ep_name == _CPU for part in parts) and all(memory.name == "Cpu" for memory in memories):
             raise CandidateError(f"the {self._device} provider takes no node of this model, so it would run on the CPU")
         return Placement({node.name: node.op_type for p in parts if p.ep_name == _CPU for node in p.get_nodes()})
 

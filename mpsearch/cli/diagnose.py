@@ -79,7 +79,7 @@ def debug(
             screen.say("", f"Fault {number}: {fault.kind.replace('_', ' ')} in {some(fault.nodes, 8)}", style="bold")
             screen.say(f"  {fault.diagnosis}", f"  {fault.advice}")
             screen.say(
-                f"  A subgraph of {len(fault.subgraph)} nodes shows it, on sample {fault.sample}:",
+                f"  A {len(fault.subgraph)}-node subgraph shows it, on sample {fault.sample}:",
                 f"    {fault.command}",
             )
         if result.passed:

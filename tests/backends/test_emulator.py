@@ -21,6 +21,7 @@ def test_one_session_agrees_with_onnx_reference_on_the_rewritten_model(case, nam
             run_reference(rewritten(model, assignment), sample)[output],
         )
         # NumPy sums in another order, so single elements may round the other way.
+        # This needs onnx 1.24, before which the reference's ReduceMean overflows in its FP16 sum.
         np.testing.assert_allclose(emulated, real, atol=5e-3 * np.abs(exact).max())
         assert broken != (np.linalg.norm(emulated - exact) < 0.01 * np.linalg.norm(exact))
 
