@@ -109,6 +109,7 @@ class TensorRtRuntime:
 
     def build(self, folder: Path) -> None:
         builder, network, _parser = self.parse(folder / MODEL_FILE)
+        self._let_attention_decompose(network)
         config = self._configure(builder, network)
         cache = self._open_timing_cache(config)
         plan = builder.build_serialized_network(network, config)
@@ -142,6 +143,14 @@ class TensorRtRuntime:
         if hasattr(library, "getCreators"):
             self.trt.get_plugin_registry().load_library(path)
         return library
+
+    def _let_attention_decompose(self, network: Any) -> None:
+        """By default an Attention node builds only as a fused kernel, and there is none for FP32."""
+        kind = getattr(self.trt.LayerType, "ATTENTION_INPUT", None)
+        for layer in map(network.get_layer, range(network.num_layers if kind else 0)):
+            if layer.type == kind:
+                layer.__class__ = self.trt.IAttentionInputLayer  # how the bindings downcast
+                layer.attention.decomposable = True
 
     def _configure(self, builder: Any, network: Any) -> Any:
         trt, build, config = self.trt, self._settings.build, builder.create_builder_config()

@@ -23,6 +23,8 @@ class Arguments:
 
 def strongly_typed(manifest: Manifest, mixed: str) -> Arguments:
     words, problems = _build_words(manifest.build)
+    if any(layer.op_type == "Attention" for layer in manifest.layers):
+        words.append("--decomposableAttentions=*")
     return Arguments([f"--onnx={mixed}", "--stronglyTyped", *words], problems)
 
 

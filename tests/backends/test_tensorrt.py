@@ -19,7 +19,7 @@ from mpsearch.backends.tensorrt_build import TensorRtRuntime, network_flags
 from mpsearch.backends.tensorrt_run import TensorRtRunner
 from mpsearch.records.errors import BackendUnavailableError, CandidateError, InputError
 from mpsearch.records.manifest import BuildSettings
-from tests.graphs import save
+from tests.graphs import parse, save
 
 
 def runtime(timing_cache=None, **settings):
@@ -40,6 +40,13 @@ def test_profiles_shape_tensors_and_builder_options(rtx, tmp_path):
     assert config.get_memory_pool_limit(rtx.MemoryPoolType.WORKSPACE) == 64 << 20
     assert (config.builder_optimization_level, config.get_flag(rtx.BuilderFlag.TF32)) == (2, False)
     built.build(tmp_path)
+    assert (tmp_path / ENGINE_FILE).stat().st_size > 1000
+
+
+def test_an_attention_node_builds_in_fp32(rtx, tmp_path):
+    heads = "float[1,2,16,64]"
+    save(parse(f"g ({heads} q, {heads} k, {heads} v) => ({heads} y) {{ [a] y = Attention(q, k, v) }}", opset=23))
+    runtime().build(tmp_path)
     assert (tmp_path / ENGINE_FILE).stat().st_size > 1000
 
 
@@ -80,7 +87,8 @@ def test_the_timing_cache_is_read_merged_and_kept(rtx, tmp_path):
     )
     builder.build_serialized_network.return_value, cache.serialize.return_value = b"plan", b"new"
     config.create_timing_cache.return_value = cache
-    with mock.patch.multiple(built, _is_rtx=False, parse=lambda _: (builder, None, None), _configure=lambda *_: config):
+    parsed = builder, mock.create_autospec(rtx.INetworkDefinition, instance=True, num_layers=0), None
+    with mock.patch.multiple(built, _is_rtx=False, parse=lambda _: parsed, _configure=lambda *_: config):
         built.build(tmp_path)
     assert config.create_timing_cache.call_args_list == [mock.call(b"old")] * 2
     assert (cache.combine.call_count, (tmp_path / "cache").read_bytes()) == (1, b"new")

@@ -127,6 +127,8 @@ def test_exports_quote_names_and_report_what_they_cannot_say(manifest, cli):
     words = shlex.split(cli("export", manifest, "--format", "trtexec").stdout)
     assert words[:3] == ["--onnx=out/mixed.onnx", "--stronglyTyped", "--minShapes=x:2x32,gain:2x1"]
     assert words[-1] == "--memPoolSize=workspace:64"
+    attention = edited(manifest, lambda content: content["layers"][0].update(op_type="Attention"))
+    assert shlex.split(cli("export", attention, "--format", "trtexec").stdout)[-1] == "--decomposableAttentions=*"
 
     def rename(content):
         for layer, name in zip(content["layers"][2:], ["=a $(b):0", "c,d"], strict=False):
