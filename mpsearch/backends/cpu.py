@@ -81,8 +81,10 @@ def _shield_cast_pairs(model: Model, proto: onnx.ModelProto) -> None:
     """
     casts = {name: node for name, node in model.writer.items() if node.op_type == "Cast"}
     shielded = {name for name, node in casts.items() if node.reads[0] in casts}
+    if not shielded:
+        return
     fresh = Namer(model.dtypes)
-    for graph in list(all_graphs(proto.graph)) if shielded else ():
+    for graph in list(all_graphs(proto.graph)):
         for place, node in reversed(list(enumerate(graph.node))):
             if shielded.intersection(node.output):
                 name, node.output[0] = node.output[0], fresh(f"{node.output[0]}.cast")

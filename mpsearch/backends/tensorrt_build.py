@@ -146,9 +146,10 @@ class TensorRtRuntime:
 
     def _let_attention_decompose(self, network: Any) -> None:
         """By default an Attention node builds only as a fused kernel, and there is none for FP32."""
-        kind = getattr(self.trt.LayerType, "ATTENTION_INPUT", None)
-        for layer in map(network.get_layer, range(network.num_layers if kind else 0)):
-            if layer.type == kind:
+        if not hasattr(self.trt.LayerType, "ATTENTION_INPUT"):
+            return
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.type == self.trt.LayerType.ATTENTION_INPUT:
                 layer.__class__ = self.trt.IAttentionInputLayer  # how the bindings downcast
                 layer.attention.decomposable = True
 
