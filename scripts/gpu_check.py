@@ -24,19 +24,12 @@ import mpsearch
 from mpsearch.backends.cards import CARDS, DEFAULT_CARD
 from mpsearch.backends.choice import RUNTIMES, Selection, select_backend
 from mpsearch.backends.emulate import estimate
-from mpsearch.backends.runtime import RuntimeSettings
-from mpsearch.data.samples import load_samples
-from mpsearch.model.inputs import input_specs
-from mpsearch.model.load import load_model
-from mpsearch.pipeline.bench import build_settings
 from mpsearch.pipeline.demo import write_demo
 from mpsearch.pipeline.folder import OutputFolder
-from mpsearch.pipeline.preparation import prepare
 from mpsearch.pipeline.select import open_study
-from mpsearch.records.progress import Progress
 from mpsearch.search.confirm import with_confirmations
-from mpsearch.similarity import Comparer
 from tests import lavapipe
+from tests.emulation import emulated_setup
 
 
 def run(*arguments: object, seconds: float) -> dict:
@@ -61,10 +54,7 @@ def contract(backend: str, folder: Path, seconds: float) -> dict:
 
 def side_by_side(model_path: Path, data: Path, study: Path, card: str) -> list[dict]:
     """Each trial of a measured study, beside what `emulate` says of the same assignment."""
-    options, model = mpsearch.Options(data=data, backend="emulate", gpu=card), load_model(model_path)
-    samples, comparer = load_samples(input_specs(model), options), Comparer(model.outputs, options)
-    settings = RuntimeSettings(build_settings(input_specs(model), samples, options))
-    setup = prepare(model, samples, [], comparer, select_backend(options), settings, options, Progress())
+    setup = emulated_setup(model_path, mpsearch.Options(data=data, backend="emulate", gpu=card))
     with open_study(OutputFolder(study), None) as store:
         points = with_confirmations(store.points(), store.confirmations())
     return [

@@ -9,17 +9,9 @@ import numpy as np
 import mpsearch
 from mpsearch.analysis.examiner import Examiner
 from mpsearch.analysis.groups import split_by
-from mpsearch.backends.choice import select_backend
-from mpsearch.backends.runtime import RuntimeSettings
-from mpsearch.data.samples import load_samples
-from mpsearch.model.inputs import input_specs
-from mpsearch.model.load import load_model
-from mpsearch.pipeline.bench import build_settings
-from mpsearch.pipeline.preparation import prepare
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.front import hypervolume
-from mpsearch.records.progress import Progress
-from mpsearch.similarity import Comparer
+from tests.emulation import emulated_setup
 
 SMALL_CASES = ("layernorm_overflow", "epsilon_underflow", "attention_mask_constant", "external_data", "existing_casts")
 _MOST_UNITS = 14
@@ -29,16 +21,10 @@ class Arena:
     """For a folder with model.onnx and search/. The reference point is FP32's speed and the similarity floor."""
 
     def __init__(self, folder, objective):
-        self.model = load_model(folder / "model.onnx")
         self.options = mpsearch.Options(data=folder / "search", backend="emulate", objective=objective)
-        specs = input_specs(self.model)
-        samples, comparer = load_samples(specs, self.options), Comparer(self.model.outputs, self.options)
-        settings, selection = (
-            RuntimeSettings(build_settings(specs, samples, self.options)),
-            select_backend(self.options),
-        )
-        self.setup = prepare(self.model, samples, [], comparer, selection, settings, self.options, Progress())
-        self.corner = self.evaluate(self.model.all_fp32())[0], comparer.goals.min_similarity
+        self.setup = emulated_setup(folder / "model.onnx", self.options)
+        self.model = self.setup.problem.model
+        self.corner = self.evaluate(self.model.all_fp32())[0], self.setup.problem.goals.min_similarity
 
     def evaluate(self, assignment):
         """Speed and similarity. One sample below the floor settles it, since such a point adds no volume."""

@@ -11,6 +11,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import optuna
+
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -86,6 +88,10 @@ class Postgres:
 
     def stop(self):
         self._run("pg_ctl", "stop", "-w", "-m", "fast")
+
+    def study(self):
+        """The one study in the database."""
+        return optuna.load_study(study_name=None, storage=self.url.replace("postgresql", "postgresql+psycopg"))
 
 
 @contextmanager

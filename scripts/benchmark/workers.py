@@ -6,8 +6,6 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import optuna
-
 from tests import cases
 from tests.processes import postgres, started
 
@@ -28,8 +26,7 @@ def trials_per_minute(folder: Path, count: int) -> float:
         for worker in workers:
             if worker.wait():
                 raise SystemExit(worker.read())
-        study = optuna.load_study(study_name=None, storage=server.url.replace("postgresql", "postgresql+psycopg"))
-        done = [trial for trial in study.trials if trial.values]
+        done = [trial for trial in server.study().trials if trial.values]
     span = max(trial.datetime_complete for trial in done) - min(trial.datetime_start for trial in done)
     print(f"{count} workers: {len(done)} trials in {span.total_seconds():.0f} s", flush=True)
     return 60 * len(done) / span.total_seconds()

@@ -73,8 +73,9 @@ def test_random_graphs(seed):
     mixed = rewritten(model, assignment)
     assert rewritten(load_model(save(proto)), assignment).SerializeToString() == mixed.SerializeToString()
     # Each of these operators rounds once, so real FP16 arithmetic gives the very same bits.
+    emulated = Emulator(model).run(assignment, feeds)
     for name, value in run_reference(mixed, feeds).items():
-        np.testing.assert_array_equal(Emulator(model).run(assignment, feeds)[name], value)
+        np.testing.assert_array_equal(emulated[name], value)
     inserted = [node for node in all_nodes(mixed.graph.node) if node.name not in model.by_name]
     read = {name for node in all_nodes(mixed.graph.node) for name in node.input}
     read |= {info.name for graph in all_graphs(mixed.graph) for info in graph.output}

@@ -43,7 +43,7 @@ def test_three_workers_outlive_a_kill_and_a_restart(server, case, stand_in):
             assert worker.wait(240) == 0, worker.read()
         printed = "".join(worker.read() for worker in workers)
 
-    study = optuna.load_study(study_name=None, storage=server.url.replace("postgresql", "postgresql+psycopg"))
+    study = server.study()
     complete = [trial for trial in study.trials if trial.values]
     assert len({trial.user_attrs["assignment"] for trial in complete}) == len(complete) == 14
     (lost,) = [trial for trial in study.trials if trial.state is optuna.trial.TrialState.FAIL]
