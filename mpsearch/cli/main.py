@@ -1,5 +1,6 @@
 """The `mpsearch` command. Each command imports its job when it runs, so that `--help` is instant."""
 
+import os
 import signal
 import sys
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 import mpsearch
 from mpsearch.cli import diagnose, production, search
+from mpsearch.cli.terminal import FAILED
 
 app = typer.Typer(
     help="Finds the layers of an ONNX model that must stay in FP32, so that the rest can run in FP16.",
@@ -50,4 +52,14 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         # Names from a model may hold what the terminal's encoding cannot.
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="mpsearch")
+    try:
+        try:
+            app(prog_name="mpsearch")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        # Python flushes once more as it exits, and would print the error again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            sys.stderr.write(f"Error: Cannot write to standard output: {error.strerror}. Send it somewhere else.\n")
+        sys.exit(FAILED)

@@ -111,13 +111,13 @@ def export(
 
         loaded = Manifest.load(manifest)
         if kind is Format.CSV:
-            screen.out.file.write(to_csv(layer_rows(loaded)))
+            screen.write(to_csv(layer_rows(loaded)))
             return
         if kind is Format.TRTEXEC:
             arguments = trtexec.strongly_typed(loaded, onnx or str(manifest.with_name("mixed.onnx")))
         else:
             arguments = trtexec.weakly_typed(loaded, onnx or loaded.model.file)
-        screen.out.file.write(f"{arguments}\n")
+        screen.write(f"{arguments}\n")
         for text in arguments.cautions:
             screen.note(f"Warning: {text}.", "yellow")
         for text in arguments.problems:

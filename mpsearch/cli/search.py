@@ -65,7 +65,7 @@ def optimize(
 ) -> None:
     """Find the layers that must stay FP32, and export the front, a manifest and the mixed model."""
     with terminal(as_json) as screen:
-        _optimize(screen, *flags.gather_with_model(context.params))
+        _optimize(screen, *flags.gather_with_model(context.params), config=config)
 
 
 def demo(
@@ -88,14 +88,16 @@ def demo(
         _optimize(screen, model, options, optimize_command(model, options))
 
 
-def _optimize(screen: Terminal, model: Path, options: "Options", command: str | None = None) -> None:
+def _optimize(
+    screen: Terminal, model: Path, options: "Options", command: str | None = None, config: Path | None = None
+) -> None:
     from mpsearch.cli.summary import finish
     from mpsearch.pipeline.logfile import logging_to
     from mpsearch.pipeline.optimize import run_optimize
     from mpsearch.pipeline.result import Interrupted
 
     try:
-        with logging_to(options.log):
+        with logging_to(options, model, [config] if config else []):
             result = run_optimize(model, options, screen)
     except Interrupted as stopped:
         finish(screen, stopped.result, interrupted=True)

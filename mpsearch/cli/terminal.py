@@ -38,6 +38,20 @@ def make_table(*columns: str) -> Table:
     return table
 
 
+class StandardOutputError(OSError):
+    """Standard output took no more, which `main` reports."""
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise StandardOutputError(*error.args) from None
+
+
 class Terminal(Progress, logging.Handler):
     def __init__(self, as_json: bool) -> None:
         logging.Handler.__init__(self, logging.INFO)
@@ -76,12 +90,18 @@ class Terminal(Progress, logging.Handler):
     def say(self, *items: str | Table, style: str = "") -> None:
         """Results for people. With --json they are left out."""
         self.end_progress()
-        for item in () if self.as_json else items:
-            self.out.print(plain(item, style) if isinstance(item, str) else item, soft_wrap=isinstance(item, str))
+        with _printing():
+            for item in () if self.as_json else items:
+                self.out.print(plain(item, style) if isinstance(item, str) else item, soft_wrap=isinstance(item, str))
+
+    def write(self, text: str) -> None:
+        """Results for programs, exactly as given."""
+        with _printing():
+            self.out.file.write(text)
 
     def document(self, content: Any) -> None:
         if self.as_json:
-            self.out.file.write(json.dumps(content, indent=2, default=str, allow_nan=False) + "\n")
+            self.write(json.dumps(content, indent=2, default=str, allow_nan=False) + "\n")
 
     def end_progress(self) -> None:
         if self._task is not None:
@@ -104,10 +124,12 @@ def terminal(as_json: bool = False) -> Iterator[Terminal]:
     screen.out.file, sys.stdout = stdout, sys.stderr
     try:
         yield screen
-    except (typer.Exit, BrokenPipeError):
+    except (typer.Exit, BrokenPipeError, StandardOutputError):
         raise
     except KeyboardInterrupt:
         screen.fail("Interrupted.", INTERRUPTED)
+    except MemoryError:
+        screen.fail("Out of memory. Use fewer samples or smaller shapes, or a machine with more memory.", FAILED)
     except MpsearchError as error:
         screen.fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED)
     except Exception as error:

@@ -1,17 +1,21 @@
 """Valid random inputs, for a run without `--data`."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from mpsearch.data.shapes import Shapes, check_symbols, parse_entries
+from mpsearch.data.sources import MAX_ARRAY_BYTES
 from mpsearch.records.assignment import Array
 from mpsearch.records.errors import InputError
 from mpsearch.records.signature import InputSpec, Sample, Shape
 
 SAMPLE_COUNT = 8
+_CHUNK = 1 << 20
 BATCH, TOKENS, IMAGE_SIDE, AUDIO_LENGTH = 1, 128, 224, 16_000
+LENGTH_NAME = re.compile(r"(^|_)len(gth)?s?($|_)", re.IGNORECASE)
 Range = tuple[float, float]
 
 
@@ -60,43 +64,57 @@ def parse_ranges(texts: Sequence[str], specs: Sequence[InputSpec]) -> dict[str, 
     return ranges
 
 
-def random_samples(specs: Sequence[InputSpec], shapes: Shapes, ranges: dict[str, Range], seed: int) -> list[Sample]:
+def random_samples(
+    specs: Sequence[InputSpec], shapes: Shapes, ranges: dict[str, Range], seed: int, count: int = SAMPLE_COUNT
+) -> list[Sample]:
+    size = count * sum(math.prod(shapes[spec.name]) * spec.dtype.itemsize for spec in specs)
+    if size > MAX_ARRAY_BYTES:
+        raise InputError(
+            f"{count} random samples of these shapes take {size / 2**30:,.1f} GiB, and the limit is "
+            f"{MAX_ARRAY_BYTES >> 30} GiB. Use smaller --shapes, or pass --data."
+        )
     rng = np.random.default_rng(seed)
     return [
-        {
-            spec.name: np.asarray(_draw(spec, shapes, ranges.get(spec.name), rng, index)).astype(spec.dtype)
-            for spec in specs
-        }
-        for index in range(SAMPLE_COUNT)
+        {spec.name: _draw(spec, shapes, ranges.get(spec.name), rng, index) for spec in specs} for index in range(count)
     ]
 
 
 def _draw(spec: InputSpec, shapes: Shapes, bounds: Range | None, rng: np.random.Generator, index: int) -> Array:
     shape, name, floats = shapes[spec.name], spec.name.lower(), spec.dtype.kind not in "biu"
+
+    def in_chunks(draw: Callable[[int], Array]) -> Array:
+        """NumPy draws 64-bit values, which would take several times the input's own size."""
+        values = np.empty(math.prod(shape), spec.dtype)
+        for start in range(0, len(values), _CHUNK):
+            values[start : start + _CHUNK] = draw(min(_CHUNK, len(values) - start))
+        return values.reshape(shape)
+
+    def repeated(row: Array | int) -> Array:
+        return np.full(shape, row, spec.dtype)
+
     if spec.dtype.kind == "O":
         raise InputError(f"The input '{spec.name}' takes strings, which cannot be made up. Pass --data.")
     if bounds and floats:
-        return rng.uniform(*bounds, shape)
+        return in_chunks(lambda size: rng.uniform(*bounds, size))
     if bounds:
         low, high = int(np.ceil(bounds[0])), int(np.floor(bounds[1]))
         limits = (0, 1) if spec.dtype.kind == "b" else (np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max)
         if not limits[0] <= low <= high <= limits[1]:
             raise InputError(f"--input-range: '{spec.name}' is {spec.dtype}, and cannot take {list(bounds)}.")
-        return rng.integers(low, high, shape, endpoint=True)
+        return in_chunks(lambda size: rng.integers(low, high, size, endpoint=True))
     if "mask" in name and shape:
-        return _padding_mask(shape, index)
+        return repeated(_padding_mask(shape, index))
     if floats:
-        return rng.standard_normal(shape)
+        return in_chunks(rng.standard_normal)
     if "position" in name and shape:
-        return np.broadcast_to(np.arange(shape[-1]) % (spec.table_rows or shape[-1] or 1), shape)
-    if spec.table_rows:
-        return rng.integers(0, spec.table_rows, shape)
-    if re.search(r"(^|_)len(gth)?s?($|_)", name):
-        return np.full(shape, next((other[1] for other in shapes.values() if len(other) > 1), 1))
-    return rng.integers(0, 256 if spec.dtype == np.uint8 else 2, shape)
+        return repeated(np.arange(shape[-1]) % (spec.table_rows or shape[-1] or 1))
+    if not spec.table_rows and LENGTH_NAME.search(name):
+        return repeated(next((other[1] for other in shapes.values() if len(other) > 1), 1))
+    end = spec.table_rows or (256 if spec.dtype == np.uint8 else 2)
+    return in_chunks(lambda size: rng.integers(0, end, size))
 
 
 def _padding_mask(shape: Shape, index: int) -> Array:
     """Ones, then padding: none in the first sample, and up to half in later ones."""
     kept = max(1, shape[-1] - shape[-1] * index // (2 * SAMPLE_COUNT))
-    return np.broadcast_to(np.arange(shape[-1]) < kept, shape)
+    return np.arange(shape[-1]) < kept

@@ -31,9 +31,7 @@ class Samples:
 
 def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec]) -> list[Sample]:
     notes: set[str] = set()
-    samples = [
-        sample for feed in read_feeds(sources, [spec.name for spec in specs]) for sample in fit(feed, specs, notes)
-    ]
+    samples = [sample for feed in read_feeds(sources, specs) for sample in fit(feed, specs, notes)]
     for note in sorted(notes):
         log.warning(note)
     return samples
@@ -88,5 +86,5 @@ def _digest(samples: Sequence[Sample]) -> str:
     for sample in samples:
         for name, array in sample.items():
             digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
-            digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+            digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.reshape(-1).view("u1").data)
     return digest.hexdigest()

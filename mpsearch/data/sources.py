@@ -23,7 +23,7 @@ from google.protobuf.message import DecodeError
 from mpsearch.records.assignment import Array
 from mpsearch.records.errors import InputError, brief, some
 from mpsearch.records.files import read_text
-from mpsearch.records.signature import Shape
+from mpsearch.records.signature import InputSpec, Shape
 from mpsearch.records.user_code import load_function, split_reference
 
 MAX_ARRAY_BYTES = 8 << 30
@@ -47,7 +47,7 @@ def check_size(shape: Shape, itemsize: int, what: str) -> None:
         )
 
 
-def read_feeds(sources: Sequence[Any], inputs: Sequence[str]) -> Iterator[Feed]:
+def read_feeds(sources: Sequence[Any], inputs: Sequence[InputSpec]) -> Iterator[Feed]:
     """Use each feed before taking the next: its file is open until then."""
     for number, source in enumerate(sources):
         if isinstance(source, str | os.PathLike):
@@ -90,7 +90,7 @@ def _call(path: Path, name: str) -> Iterator[Feed]:
         raise InputError(f"{path}:{name} gave no samples. It must yield dicts from input names to arrays.")
 
 
-def _read_path(path: Path, inputs: Sequence[str]) -> Iterator[Feed]:
+def _read_path(path: Path, inputs: Sequence[InputSpec]) -> Iterator[Feed]:
     if path.is_dir():
         feeds = _read_folder(path, inputs)
     elif not path.exists():
@@ -111,35 +111,72 @@ def _in_natural_order(paths: Iterator[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name), path.name))
 
 
-def _read_folder(folder: Path, inputs: Sequence[str]) -> Iterator[Feed]:
+def _read_folder(folder: Path, inputs: Sequence[InputSpec]) -> Iterator[Feed]:
     with _reading(folder):
         entries = _in_natural_order(path for path in folder.iterdir() if not path.name.startswith("."))
     if tensors := [path for path in entries if re.fullmatch(r"input_\d+\.pb", path.name, re.IGNORECASE)]:
-        yield _read_tensor_protos(tensors, inputs)
-    by_stem = {path.stem: path for path in entries if path.suffix.lower() == ".npy"}
-    if set(inputs) <= set(by_stem):
-        yield Feed(str(folder), {name: partial(_load_npy, by_stem[name]) for name in inputs})
-        entries = [path for path in entries if path.suffix.lower() != ".npy"]
-    stray = []
+        yield _read_tensor_protos(tensors, [spec.name for spec in inputs])
+    groups = _npy_samples([path for path in entries if path.suffix.lower() == ".npy" and path.is_file()], inputs)
+    read = {*tensors, *(path for group in groups for path in group.values())}
+    starting = {next(iter(group.values())): group for group in groups}
     for path in entries:
         suffix = path.suffix.lower()
-        if path.is_dir() and path.name.startswith("test_data_set_"):
+        if group := starting.get(path):
+            yield Feed(some(group.values(), 2), {name: partial(_load_npy, file) for name, file in group.items()})
+        elif path.is_dir() and path.name.startswith("test_data_set_"):
             yield from _read_path(path, inputs)
-        elif path.is_file() and (
-            suffix == ".npz" or (suffix == ".npy" and len(inputs) == 1) or (suffix == ".json" and _is_polygraphy(path))
-        ):
+        elif path.is_file() and (suffix == ".npz" or (suffix == ".json" and _is_polygraphy(path))):
             yield from _READERS[suffix](path)
-        elif suffix != ".pb":
-            stray.append(path.name)
-    if stray:
+        elif not (tensors and re.fullmatch(r"output_\d+\.pb", path.name, re.IGNORECASE)):
+            continue
+        read.add(path)
+    if stray := [path.name for path in entries if path not in read]:
         log.info("Not samples, and skipped, in %s: %s.", folder, some(stray))
+
+
+def _npy_samples(paths: Sequence[Path], inputs: Sequence[InputSpec]) -> list[dict[str, Path]]:
+    """The file of each input, for each sample that a folder's .npy files make."""
+    by_stem = {path.stem: path for path in paths}
+    if len(inputs) == 1:
+        (spec,) = inputs
+        named = by_stem.get(spec.name)
+        return [{spec.name: path} for path in paths if not named or _is_sample_like(path, named, spec)]
+    names = [spec.name for spec in inputs]
+    endings = [stem.removeprefix(names[0]) for stem in by_stem if names and stem.startswith(names[0])]
+    return [
+        {name: by_stem[name + ending] for name in names}
+        for ending in endings
+        if all(name + ending in by_stem for name in names)
+    ]
+
+
+def _is_sample_like(path: Path, named: Path, spec: InputSpec) -> bool:
+    """Beside a file that has the input's name, another is a sample too, unless it holds labels or the like."""
+    if re.match(rf"{re.escape(spec.name)}(?![A-Za-z])", path.stem):
+        return True
+    (shape, dtype), (known, known_dtype) = _npy_header(path), _npy_header(named)
+    if len(shape) != len(known) or dtype.kind != known_dtype.kind:
+        return False
+    # Compared from the last axis, since files may lack the batch axis or stack samples on one more.
+    sizes = zip(shape[:0:-1] or shape, known[::-1], (spec.dims or ())[::-1], strict=False)
+    return all(size == other or not isinstance(dim, int) for size, other, dim in sizes)
+
+
+def _header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
+    first = np.lib.format.read_magic(file) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+    return shape, dtype
+
+
+def _npy_header(path: Path) -> tuple[Shape, np.dtype[Any]]:
+    with _reading(path), path.open("rb") as file:
+        return _header(file)
 
 
 def _read_array(file: IO[bytes], origin: str) -> Array:
     """Looks at the header first, so that nothing huge or pickled is loaded."""
     with _reading(origin):
-        first = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+        shape, dtype = _header(file)
         if dtype.hasobject:
             raise InputError(f"{origin} holds pickled objects, which are never loaded. Save numeric arrays.")
         check_size(shape, dtype.itemsize, origin)

@@ -1,6 +1,7 @@
 """Reads an ONNX file into a `Model`."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 from mpsearch.model import weights
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind, kind_of
+from mpsearch.model.limits import TOO_DEEP
 from mpsearch.model.normalise import Normalised, normalise
 from mpsearch.model.operands import Operands, classify, reads_of, writes_of
 from mpsearch.model.protos import all_graphs, bodies, is_standard
@@ -40,7 +42,9 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
     try:
         proto = onnx.load_model_from_string(content)
-    except DecodeError:
+    except DecodeError as error:
+        if re.search("depth|nest", str(error), re.IGNORECASE):
+            raise InputError(f"Cannot use {path}: {TOO_DEEP}.") from None
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         raise InputError(

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 
-from mpsearch.model.limits import MAX_NESTING, MAX_NODES
+from mpsearch.model.limits import MAX_NESTING, MAX_NODES, TOO_DEEP
 from mpsearch.model.protos import Namer, all_graphs, all_nodes, bodies
 from mpsearch.records.errors import InputError, some
 
@@ -58,7 +58,7 @@ def _check_size(proto: onnx.ModelProto) -> None:
 
     def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_NESTING:
-            raise InputError(f"it nests subgraphs and functions over {MAX_NESTING} deep, which is the limit")
+            raise InputError(TOO_DEEP)
         total = 0
         for node in nodes:
             if (called := (node.domain, node.op_type, node.overload)) in functions:

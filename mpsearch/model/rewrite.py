@@ -148,7 +148,8 @@ class _Rewrite:
                 proto.op_type = "Identity"
                 del proto.attribute[:]
             for item in proto.attribute:
-                item.i = target if item.name == "to" else item.i
+                if item.name == "to":
+                    item.i = target
         elif half and is_standard(proto, "ConstantOfShape"):
             value = node.attribute("value")
             fill = np.zeros(1) if value is None else numpy_helper.to_array(value)

@@ -70,6 +70,11 @@ def detach(model: onnx.ModelProto, path: Path) -> tuple[dict[str, Array], list[P
     return arrays, [path.parent / name for name in sorted(files)]
 
 
+def data_files(model: onnx.ModelProto, path: Path) -> list[Path]:
+    """The external data files that the model at `path` names."""
+    return [path.parent / name for name in {location(tensor) for tensor, _ in _tensors(model) if is_stub(tensor)}]
+
+
 def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> None:
     """Writes `model`, with `weight(location)` for each stub. Uses the proto up."""
     stubs = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if is_stub(tensor)]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from mpsearch.model.graph import Model
@@ -10,6 +9,7 @@ from mpsearch.model.identity import identify
 from mpsearch.model.layers import describe_difference, from_layers
 from mpsearch.model.load import load_model
 from mpsearch.model.rewrite import write_mixed
+from mpsearch.pipeline.overwrite import refuse_overwrite
 from mpsearch.records.assignment import Precision
 from mpsearch.records.errors import InputError, some
 from mpsearch.records.files import staged
@@ -33,7 +33,7 @@ def apply(
     manifest = manifest if isinstance(manifest, Manifest) else Manifest.load(manifest)
     loaded, _ = load_matching(manifest, Path(model), allow_new_weights)
     path = Path(output)
-    refuse_overwrite([path, path.with_name(f"{path.name}.data")], [*inputs, *loaded.files])
+    refuse_overwrite([path, Path(f"{path}.data")], [*inputs, *loaded.files])
     with staged(path.parent) as staging:
         write_model(loaded, manifest, staging / path.name)
     return path
@@ -60,12 +60,3 @@ def write_model(model: Model, manifest: Manifest, path: Path) -> None:
         layer.name: layer.reason for layer in manifest.layers if layer.precision is Precision.FP32 and layer.reason
     }
     write_mixed(model, assignment, path, reasons)
-
-
-def refuse_overwrite(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    sources = list(inputs)
-    for output in outputs:
-        if output.is_dir():
-            raise InputError(f"{output} is a folder. Give the name of the file to write.")
-        if output.exists() and any(output.samefile(source) for source in sources):
-            raise InputError(f"Writing {output} would overwrite an input. Choose another name.")

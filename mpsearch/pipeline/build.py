@@ -8,7 +8,8 @@ from pathlib import Path
 from mpsearch.backends.choice import RUNTIMES
 from mpsearch.backends.isolation import Child, ChildSpec
 from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, RuntimeSettings
-from mpsearch.pipeline.apply import load_matching, refuse_overwrite, write_model
+from mpsearch.pipeline.apply import load_matching, write_model
+from mpsearch.pipeline.overwrite import refuse_overwrite
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.files import staged
 from mpsearch.records.manifest import Fingerprint, Manifest
@@ -31,7 +32,8 @@ def build(
     """Returns the environment that the engine was built in."""
     manifest = with_plugins(Manifest.load(manifest_path), plugins)
     model, identity = load_matching(manifest, model_path, allow_new_weights)
-    refuse_overwrite([output, Fingerprint.path_for(output)], [manifest_path, *model.files])
+    inputs = [manifest_path, *model.files, *map(Path, manifest.build.plugins)]
+    refuse_overwrite([output, Fingerprint.path_for(output)], inputs)
     spec = ChildSpec(RUNTIMES["tensorrt"], RuntimeSettings(manifest.build), time_limit=_TIME_LIMIT)
     with closing(Child(spec)) as child, staged(output.parent) as staging:
         try:

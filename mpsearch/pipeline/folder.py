@@ -8,13 +8,14 @@ from pathlib import Path
 import filelock
 from pydantic import ValidationError
 
+from mpsearch.pipeline.overwrite import OWN_FOLDER, STUDY, refuse_overwrite
 from mpsearch.records.base import Record
 from mpsearch.records.errors import InputError
 from mpsearch.records.files import STAGING_PREFIX, file_digest, read_text, staged, write_atomically, writing
 from mpsearch.records.study import Identity
 
 MANIFEST, MIXED, PARETO, REPORT = "manifest.json", "mixed.onnx", "pareto.csv", "report.html"
-ENGINE, ENGINE_LAYERS, SIMPLIFIED, STUDY = "model.engine", "engine_layers.json", "simplified.onnx", "study.db"
+ENGINE, ENGINE_LAYERS, SIMPLIFIED = "model.engine", "engine_layers.json", "simplified.onnx"
 RESULTS = (MANIFEST, MIXED, f"{MIXED}.data", PARETO, REPORT, ENGINE, f"{ENGINE}.fingerprint.json", ENGINE_LAYERS)
 SIMPLIFIED_FILES = (SIMPLIFIED, f"{SIMPLIFIED}.data")
 
@@ -29,7 +30,7 @@ class Ledger(Record):
 
 class OutputFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._own = path, path / ".mpsearch"
+        self.path, self._own = path, path / OWN_FOLDER
         self.study, self._ledger_file = path / STUDY, self._own / "ledger.json"
         self.engines, self.artifacts = self._own / "engines", self._own / "artifacts"
         self.timing_cache = self._own / "timing.cache"
@@ -55,9 +56,7 @@ class OutputFolder:
         """Checks that a run may write here, and keeps other runs out unless all share `storage`."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Name a folder.")
-        targets = {(self.path / name).resolve() for name in RESULTS}
-        if clash := next((path for path in inputs if path.resolve() in targets), None):
-            raise InputError(f"The results would overwrite the input {clash}. Choose another --out.")
+        refuse_overwrite((self.path / name for name in RESULTS), inputs, "Choose another --out.")
         existed, was_ours = self.path.exists(), self._own.exists()
         lock = filelock.FileLock(self._own / "run.lock")
         try:

@@ -63,7 +63,11 @@ def _observe(model: Model, options: Options, progress: Progress) -> tuple[Shapes
         inputs = default_shapes(specs, given)
         if all(spec.dims == inputs[spec.name] for spec in specs):
             return inputs, inputs, {}
-        return inputs, observed_shapes(open_cpu(model, options.custom_ops), random_samples(specs, inputs, {}, 0)[0]), {}
+        return (
+            inputs,
+            observed_shapes(open_cpu(model, options.custom_ops), random_samples(specs, inputs, {}, 0, count=1)[0]),
+            {},
+        )
     except InputError:
         # A model that does not run on made-up inputs still has a summary, from static shapes.
         return inputs, inputs, {}

@@ -24,6 +24,7 @@ from mpsearch.pipeline.appraisal import appraise
 from mpsearch.pipeline.bench import build_settings
 from mpsearch.pipeline.folder import MANIFEST, OutputFolder
 from mpsearch.pipeline.logfile import logging_to
+from mpsearch.pipeline.overwrite import files_read
 from mpsearch.pipeline.preparation import Setup, prepare, require_something_to_search
 from mpsearch.pipeline.publish import Standing, study_note
 from mpsearch.pipeline.result import Interrupted, Result
@@ -52,7 +53,7 @@ def optimize(model: str | os.PathLike[str], options: Options | None = None, **se
     """
     given = {name: getattr(options, name) for name in options.model_fields_set} if options else {}
     checked = make_options(given | settings)
-    with logging_to(checked.log):
+    with logging_to(checked, Path(model)):
         return run_optimize(Path(model), checked, Progress())
 
 
@@ -77,7 +78,7 @@ def run_optimize(path: Path, options: Options, progress: Progress) -> Result:
             stack.enter_context(open_database(folder, options.storage)) if storage or folder.study.exists() else None
         )
         store = find_study(database, identity, selection.environment, options.new_study) if database else None
-        stack.enter_context(folder.claimed(identity, storage, model.files))
+        stack.enter_context(folder.claimed(identity, storage, [*model.files, *files_read(options)]))
         if options.simplify:
             progress.stage("Simplifying")
             model = simplify(model, samples.search, options, folder)

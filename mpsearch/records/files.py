@@ -5,13 +5,19 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from mpsearch.records.errors import InputError, MpsearchError
 
 STAGING_PREFIX = ".mpsearch-staging-"
+_LOCK, _FILES = "lock", "files"
+_ABANDONED_SECONDS = 3600
+"""The age from which a staging folder that never got its lock counts as abandoned."""
 
 
 def read_text(path: Path) -> str:
@@ -52,18 +58,31 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder. If the block succeeds, its files replace their namesakes in `folder`."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
+        _remove_abandoned(folder)
+        root = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
         try:
-            yield staging
-            # A model's data file goes before the model that names it.
-            files = sorted(staging.iterdir(), reverse=True)
-            for path in files:
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            for path in files:
-                path.replace(folder / path.name)
+            with filelock.FileLock(root / _LOCK):
+                (staging := root / _FILES).mkdir()
+                yield staging
+                # A model's data file goes before the model that names it.
+                files = sorted(staging.iterdir(), reverse=True)
+                for path in files:
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+                for path in files:
+                    path.replace(folder / path.name)
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(root, ignore_errors=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Removes the staging folders of killed processes. A live process holds its lock from before `_FILES` exists."""
+    for root in folder.glob(f"{STAGING_PREFIX}*"):
+        with suppress(OSError):
+            if (root / _FILES).exists() or time.time() - root.stat().st_mtime > _ABANDONED_SECONDS:
+                with filelock.FileLock(root / _LOCK, timeout=0):
+                    pass
+                shutil.rmtree(root)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -160,7 +160,7 @@ class Fingerprint(Record):
 
     @staticmethod
     def path_for(engine: Path) -> Path:
-        return engine.with_name(f"{engine.name}.fingerprint.json")
+        return Path(f"{engine}.fingerprint.json")
 
     @classmethod
     def of(cls, engine: Path, model_sha256: str, manifest: Manifest, environment: Environment) -> Self:

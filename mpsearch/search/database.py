@@ -20,13 +20,19 @@ OUTAGE_SECONDS = 300.0
 """How long a server may be away before a run gives up."""
 _FIRST_CONTACT_SECONDS = 8.0
 _FAILURES = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
+_SQLITE_FIXES = {
+    sqlite3.SQLITE_FULL: "free some space",
+    sqlite3.SQLITE_IOERR: "check the disk and its free space",
+    sqlite3.SQLITE_READONLY: "make the file and its folder writable",
+    sqlite3.SQLITE_BUSY: "close the program that holds it",
+}
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 def _parse(text: str) -> sqlalchemy.URL:
     try:
-        url = sqlalchemy.make_url(text)
+        url = sqlalchemy.make_url(text.replace("postgres://", "postgresql://", 1))
         url.get_dialect()
         if "@" in (url.host or ""):
             raise ValueError
@@ -39,19 +45,47 @@ def _parse(text: str) -> sqlalchemy.URL:
 
 
 def without_password(text: str) -> str:
-    url = _parse(text.replace("postgres://", "postgresql://", 1))
+    url = _parse(text)
     safe = sqlalchemy.URL.create(url.get_backend_name(), url.username, None, url.host, url.port, url.database)
     return safe.render_as_string()
 
 
+def sqlite_file(text: str | None) -> Path | None:
+    """The file that a `sqlite:///` URL names."""
+    url = _parse(text) if text else None
+    return Path(url.database) if url and url.get_backend_name() == "sqlite" and url.database else None
+
+
 def holds_mpsearch_study(path: Path) -> bool:
-    """Asked without Optuna, which would add its tables to somebody else's database."""
+    """Asked without Optuna, which would add its tables to somebody else's database. Refuses a damaged file."""
+    query = " UNION ".join(
+        f"SELECT 1 FROM study_{kind}_attributes WHERE key LIKE 'mpsearch:%'" for kind in ("system", "user")
+    )
     try:
         with closing(sqlite3.connect(path)) as connection:
-            query = "SELECT 1 FROM study_system_attributes WHERE key LIKE 'mpsearch:%'"
             return bool(connection.execute(query).fetchone())
-    except sqlite3.Error:
+    except sqlite3.Error as error:
+        _refuse_damaged(error, str(path))
         return False
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The driver's own error, without the wrappers of Optuna and SQLAlchemy."""
+    while error.__cause__ and not isinstance(error, DBAPIError):
+        error = error.__cause__
+    return getattr(error, "orig", None) or error
+
+
+def _sqlite_code(error: BaseException) -> int:
+    return int(getattr(_root_cause(error), "sqlite_errorcode", 0)) & 0xFF
+
+
+def _refuse_damaged(error: BaseException, label: str) -> None:
+    if _sqlite_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        raise InputError(
+            f"{label} is damaged, or is no study: {_root_cause(error)}. Restore it from a copy, or start again in "
+            "another folder. A manifest works without its study."
+        ) from None
 
 
 class Database:
@@ -79,6 +113,7 @@ class Database:
                     f"No database driver for {label}. For PostgreSQL, run `pip install 'psycopg[binary]'`."
                 ) from None
             except Exception as error:
+                _refuse_damaged(error, label)
                 if time.monotonic() >= give_up or "authentication failed" in str(error):
                     raise InputError(f"Cannot open {label}: {self._describe(error)}") from None
                 time.sleep(0.5)
@@ -86,7 +121,7 @@ class Database:
 
     @classmethod
     def at_url(cls, text: str) -> "Database":
-        return cls(_parse(text.replace("postgres://", "postgresql://", 1)), without_password(text), shared=True)
+        return cls(_parse(text), without_password(text), shared=True)
 
     @classmethod
     def in_file(cls, path: Path) -> "Database":
@@ -110,10 +145,16 @@ class Database:
             try:
                 return action()
             except _FAILURES as error:
+                _refuse_damaged(error, self.label)
                 if not self._is_server or time.monotonic() - started > OUTAGE_SECONDS:
+                    fix = (
+                        "restore the database"
+                        if self._is_server
+                        else _SQLITE_FIXES.get(_sqlite_code(error), "check the file")
+                    )
                     raise MpsearchError(
                         f"Cannot use {self.label}: {self._describe(error)}. Finished trials are kept: "
-                        f"{'restore the database' if self._is_server else 'free some space'}, and run again."
+                        f"{fix}, and run again."
                     ) from None
                 if time.monotonic() - self.last_outage > 30:
                     log.warning("%s does not answer; trying again for up to %g s.", self.label, OUTAGE_SECONDS)
@@ -125,9 +166,7 @@ class Database:
         self.uncached.engine.dispose()
 
     def _describe(self, error: BaseException) -> str:
-        while error.__cause__ and not isinstance(error, DBAPIError):
-            error = error.__cause__
-        text = str(getattr(error, "orig", None) or error)
+        text = str(_root_cause(error))
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return brief(Exception(text), 300)
