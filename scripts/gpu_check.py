@@ -26,7 +26,7 @@ from mpsearch.backends.choice import RUNTIMES, Selection, select_backend
 from mpsearch.backends.emulate import estimate
 from mpsearch.pipeline.demo import write_demo
 from mpsearch.pipeline.folder import OutputFolder
-from mpsearch.pipeline.select import open_study
+from mpsearch.pipeline.study import open_study
 from mpsearch.search.confirm import with_confirmations
 from tests import lavapipe
 from tests.emulation import emulated_setup

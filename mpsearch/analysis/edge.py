@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.records.assignment import Mask
 from mpsearch.records.front import Goals
+from mpsearch.similarity.goals import same_scale
 
 LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
@@ -21,7 +22,7 @@ class Attempt:
 
 def allowed_noise(goals: Goals, metric: str) -> float:
     """A first guess at the noise where the floor is reached. Other metrics' default floors match 1% of error."""
-    return (max(1 - max(goals.floors.values()), 1e-6) if metric == "l2" else 0.01) ** 2 / 2
+    return (max(1 - max(goals.floors.values()), 1e-6) if same_scale(metric, "l2") else 0.01) ** 2 / 2
 
 
 def noise_budget(attempts: Sequence[Attempt], noise: NoiseModel, first_guess: float) -> float:

@@ -1,7 +1,7 @@
 """Scores candidates against the reference: on any engine, and cheaply and with memory by emulation."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from mpsearch.records.assignment import FP16_MAX, Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Scores
 from mpsearch.records.progress import Deadline
-from mpsearch.similarity import LEAST_MARGIN, Comparer, Row
+from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer, Row
 
 _SCREEN_SIZE, _MOST_SCREEN_SIZE = 2, 4
 
@@ -26,18 +26,19 @@ def compare_run(run: Run, reference: Reference, comparer: Comparer, index: int) 
     except ChildLostError:
         raise
     except CandidateError as error:
-        return comparer.broken_row(), f"sample {index} fails: {error}"
-    return comparer.row(reference.samples[index], reference.outputs[index], actual), None
+        return comparer.broken_row(), f"{reference.name(index)} fails: {error}"
+    return reference.compare(comparer, index, actual), None
 
 
-def score_run(run: Run, reference: Reference, comparer: Comparer) -> Scores:
-    """On every sample, or up to the first that fails."""
-    rows, failure = {}, None
+def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Collection[str] = ()) -> Scores:
+    """On every sample, or up to the first that fails. `skipped` holds labels of variants."""
+    rows, failure, labels = {}, None, reference.labels
     for index in range(len(reference.samples)):
-        rows[index], failure = compare_run(run, reference, comparer, index)
+        if labels.get(index) not in skipped:
+            rows[index], failure = compare_run(run, reference, comparer, index)
         if failure:
             break
-    return comparer.scores(rows, failure)
+    return comparer.scores(rows, failure, labels)
 
 
 class Examiner:
@@ -55,7 +56,7 @@ class Examiner:
         unseen = [name for name in model.touching if name not in reference.peaks and name not in model.constants]
         self._stressed = [*self.hot, *unseen]
         self.emulator = Emulator(model, custom_ops, frozenset(self._stressed))
-        self.screen = list(range(min(_SCREEN_SIZE, len(reference.samples))))
+        self.screen = list(range(min(_SCREEN_SIZE, reference.given)))
         """The hardest samples, hardest first."""
         self._rows: dict[Assignment, dict[tuple[int, float], tuple[Row, str | None]]] = {}
 
@@ -67,16 +68,20 @@ class Examiner:
         """The scores on these samples. Shares that are pooled count the other samples as perfect."""
         known = {index: self._row(assignment, index, headroom) for index in indices}
         rows = {index: row for index, (row, _) in known.items()}
-        first = next(iter(rows.values()))
-        if any(item.pooled for item in first.values()):
+        first = next((row for index, row in rows.items() if index < self.reference.given), None)
+        if first is None and any(item.pooled for row in rows.values() for item in row.values()):
+            first = self._row(self.model.all_fp32(), 0, 1.0)[0]
+        if first and any(item.pooled for item in first.values()):
             perfect = {name: replace(item, similarity=1.0, noise=0.0) for name, item in first.items()}
-            rows |= {index: perfect for index in range(len(self.reference.samples)) if index not in rows}
-        return self.comparer.scores(rows, next((failure for _, failure in known.values() if failure), None))
+            rows |= {index: perfect for index in range(self.reference.given) if index not in rows}
+        failure = next((failure for _, failure in known.values() if failure), None)
+        return self.comparer.scores(rows, failure, self.reference.labels)
 
     def full(self, assignment: Assignment) -> Scores:
         """On every sample, and with the headroom test. A sample that fails joins the screen."""
         scores = self.on(assignment, range(len(self.reference.samples)))
-        worst = self._hardest(assignment)[0]
+        failing = (index for index in self.reference.variants if self.hopeless(self.on(assignment, [index])))
+        worst = self._hardest(assignment, [*range(self.reference.given), *failing])[0]
         screen_missed_it = not self.comparer.goals.passes(scores) and not self.hopeless(
             self.on(assignment, self.screen)
         )
@@ -92,12 +97,12 @@ class Examiner:
     def hopeless(self, partial_scores: Scores) -> bool:
         """Whether it fails whatever the other samples give."""
         return bool(partial_scores.failure) or any(
-            LEAST_MARGIN * (1 - partial_scores.outputs[name].similarity) > 1 - floor
+            LEAST_MARGIN * (1 - partial_scores.outputs[name].lowest) > 1 - floor
             for name, floor in self.comparer.goals.floors.items()
         )
 
     def choose_screen(self, assignment: Assignment) -> None:
-        self.screen = self._hardest(assignment)[:_SCREEN_SIZE]
+        self.screen = self._hardest(assignment, range(self.reference.given))[:_SCREEN_SIZE]
 
     def with_headroom(self, assignment: Assignment, scores: Scores) -> Scores:
         """Lowers `cautious` to what is left if the values within the headroom of overflow do overflow."""
@@ -108,7 +113,7 @@ class Examiner:
         samples = self.peak_samples(at_risk) if set(at_risk) <= set(self.hot) else range(len(self.reference.samples))
         stressed = self.on(assignment, samples, self.headroom).outputs
         outputs = {
-            name: score.model_copy(update={"cautious": min(score.cautious, stressed[name].similarity)})
+            name: score.model_copy(update={"cautious": min(score.cautious, stressed[name].lowest)})
             for name, score in scores.outputs.items()
         }
         return scores.model_copy(update={"outputs": outputs})
@@ -118,11 +123,12 @@ class Examiner:
         peaks = self.reference.peaks
         return [index for index, _ in Counter(peaks[name].sample for name in tensors if name in peaks).most_common()]
 
-    def _hardest(self, assignment: Assignment) -> list[int]:
-        indices = range(len(self.reference.samples))
+    def _hardest(self, assignment: Assignment, indices: Iterable[int]) -> list[int]:
         return sorted(indices, key=lambda index: -self.comparer.noise(self._row(assignment, index, 1.0)[0]))
 
     def _row(self, assignment: Assignment, index: int, headroom: float) -> tuple[Row, str | None]:
+        if (variant := self.reference.variants.get(index)) and variant.kind == "empty row":
+            headroom = 1.0
         if (index, headroom) not in self._rows.get(assignment, ()):
             if assignment.fp16.any():
                 self.deadline.check()

@@ -1,52 +1,148 @@
-"""Floats that become indices, shapes or scales.
+"""Floats that count, or that set an index, a shape or a trip count.
 
 FP16 holds whole numbers only up to 2048. Samples seldom show the damage, as it begins at sizes and positions
-that they may not reach, so these nodes stay FP32 without an experiment.
+that they may not reach, so such nodes stay FP32 without an experiment. Where learned features set a shape, the
+walk back ends at a decision, whose margin `analysis.decisions` then judges.
 """
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from onnx import TensorProto
 
+from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model, Node
-from mpsearch.model.kinds import Kind
-from mpsearch.model.protos import is_standard
+from mpsearch.model.kinds import COMPARISONS, ROUNDINGS, Kind
+from mpsearch.model.protos import bodies, is_standard
 
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64)
 _POSITION_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1)}
+_SHAPE_SLOTS = {
+    **dict.fromkeys(("ConstantOfShape", "NonZero", "Unique"), (0,)),
+    **dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK", "Upsample"), (1,)),
+    "NonMaxSuppression": (0, 1, 2, 3, 4),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 4),
+}
+"""The inputs whose values set the shape of the result."""
+_COUNTERS = ("CumSum", "NonZero", "Range", "ReduceSum", "Shape", "Size")
+
+
+class Guards:
+    """For a model whose `outputs` are compared."""
+
+    def __init__(self, model: Model, outputs: Iterable[str]) -> None:
+        self._model, self._sources = model, value_sources(model)
+        self._users = reversed_links(self._sources)
+        self._held: dict[int, str] = {}
+        self.decisions: dict[int, Node] = {}
+        """For each node that turns learned features into a shape or a trip count, the node that uses that."""
+        self._guard_positions()
+        self._guard_shapes(outputs)
+        self._guard_counts()
+
+    @property
+    def held(self) -> dict[int, str]:
+        """The reason for each guarded node, by position."""
+        return {position: reason for position, reason in self._held.items() if self._model.nodes[position].flexible}
+
+    def feeding(self, decision: Node) -> list[int]:
+        """The positions of the decision and of all flexible nodes whose rounding can move it."""
+        model = self._model
+        writers = (model.writer[name] for name in reachable(decision.reads, self._sources) if name in model.writer)
+        return sorted({node.position for node in (decision, *writers) if node.flexible})
+
+    @cached_property
+    def _learned(self) -> set[str]:
+        """Floats that come from a product with weights, with no rounding to whole numbers since."""
+        model = self._model
+
+        def stays_learned(name: str) -> bool:
+            return model.is_float(name) and model.writer[name].op_type not in ROUNDINGS
+
+        products = (name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes)
+        return reachable(filter(model.is_float, products), self._users, stays_learned)
+
+    def _guard_back(self, names: Iterable[str], seen: set[str], reason: str, floats_only: bool) -> Iterator[Node]:
+        """Guards what computes `names`, back to learned features, and yields the nodes that read those."""
+        model, pending = self._model, list(names)
+        while pending:
+            name = pending.pop()
+            if name in seen or name in self._learned or name not in model.writer:
+                continue
+            if floats_only and not model.is_float(name):
+                continue
+            seen.add(name)
+            writer = model.writer[name]
+            pending += self._sources[name]
+            if self._learned.intersection(self._sources[name]):
+                yield writer
+            elif model.is_float(name) or not bodies(writer.proto):
+                self._held.setdefault(writer.position, reason)
+
+    def _guard_positions(self) -> None:
+        model, seen = self._model, set[str]()
+        for user in model.nodes:
+            reads = [name for name in _position_reads(model, user) if model.is_float(name)]
+            if reads and user.op_type in ("Range", "CastLike"):
+                self._held[user.position] = "computes positions, which FP16 holds only up to 2048"
+            reason = f"computes an index, a shape or a scale for '{user.name}'"
+            for rounding in self._guard_back(reads, seen, reason, floats_only=True):
+                self._held.setdefault(rounding.position, reason)
+
+    def _guard_shapes(self, outputs: Iterable[str]) -> None:
+        model, seen = self._model, set[str]()
+        # A scatter's result has the shape of its data, however many elements are written into it.
+        links = {n: node.reads[: 1 if "Scatter" in node.op_type else None] for n, node in model.writer.items()}
+        relevant = reachable(outputs, links)
+        for user in (node for node in model.nodes if relevant.intersection(node.writes)):
+            reads = _shape_reads(user)
+            what = "the trip count" if user.op_type == "Loop" else "a shape"
+            decisions = [*self._guard_back(reads, seen, f"computes {what} of '{user.name}'", floats_only=False)]
+            if self._learned.intersection(reads):
+                decisions.append(user)
+            elif any(map(model.is_float, reads)):
+                self._held.setdefault(user.position, f"computes {what} of '{user.name}'")
+            for decision in decisions:
+                self.decisions.setdefault(decision.position, user)
+
+    def _guard_counts(self) -> None:
+        """Comparisons of counts, such as those that make a mask from positions and lengths."""
+        model, seen = self._model, set[str]()
+        starts = [bodies(node.proto)[0].input[0].name for node in model.nodes if is_standard(node.proto, "Loop")]
+        starts += [n.writes[0] for n in model.nodes if n.op_type in _COUNTERS and n.writes[0] not in self._learned]
+        counts = reachable(
+            starts, self._users, lambda name: name not in self._learned and model.dtypes.get(name) != TensorProto.BOOL
+        )
+        for user in (node for node in model.nodes if node.op_type in COMPARISONS and node.flexible):
+            if counts.intersection(user.reads) and not self._learned.intersection(user.reads):
+                reason = f"computes a count that '{user.name}' compares, and FP16 counts only up to 2048"
+                for node in (user, *self._guard_back(user.reads, seen, reason, floats_only=True)):
+                    self._held.setdefault(node.position, reason)
 
 
 def guarded_nodes(model: Model) -> dict[int, str]:
-    """The reason for each guarded node, by position.
+    """The reason for each node that is guarded whatever the samples are, by position."""
+    return Guards(model, model.outputs).held
 
-    The walk back from each use stops at learned features: whether those survive FP16 is for experiments to say.
-    """
-    learned = _learned_tensors(model)
-    guarded: dict[int, str] = {}
-    seen: set[str] = set()
-    for user in model.nodes:
-        pending = [name for name in _position_reads(model, user) if model.is_float(name)]
-        if pending and user.flexible and user.op_type in ("Range", "CastLike"):
-            guarded[user.position] = "computes positions, which FP16 holds only up to 2048"
-        while pending:
-            name = pending.pop()
-            if name in seen or name in learned or not (writer := model.writer.get(name)):
-                continue
-            seen.add(name)
-            if writer.flexible:
-                guarded[writer.position] = f"computes an index, a shape or a scale for '{user.name}'"
-            pending += filter(model.is_float, writer.reads)
-    return guarded
+
+def _in_slots(node: Node, table: dict[str, tuple[int, ...]]) -> list[str]:
+    slots = table.get(node.op_type, ()) if is_standard(node.proto, node.op_type) else ()
+    return [node.reads[slot] for slot in slots if slot < len(node.reads)]
 
 
 def _position_reads(model: Model, node: Node) -> list[str]:
     if is_standard(node.proto, "Cast", "CastLike"):
         return [node.reads[0]] if model.dtypes.get(node.writes[0]) in _INDEX_TYPES else []
-    slots = _POSITION_SLOTS.get(node.op_type, ()) if not node.proto.domain else ()
-    return [node.reads[slot] for slot in slots if slot < len(node.reads)]
+    return _in_slots(node, _POSITION_SLOTS)
 
 
-def _learned_tensors(model: Model) -> set[str]:
-    learned: set[str] = set()
-    for node in model.nodes:
-        if node.kind is Kind.HEAVY or learned.intersection(node.reads):
-            learned.update(filter(model.is_float, node.writes))
-    return learned
+def _shape_reads(node: Node) -> list[str]:
+    if is_standard(node.proto, "Loop"):
+        return [*node.proto.input[:2], bodies(node.proto)[0].output[0].name]
+    if is_standard(node.proto, "If"):
+        first, second = ([info.type.tensor_type.shape for info in body.output] for body in bodies(node.proto))
+        declared = all(shape.dim and all(dim.dim_value or dim.dim_param for dim in shape.dim) for shape in first)
+        return [] if declared and first == second else [node.reads[0]]
+    return _in_slots(node, _SHAPE_SLOTS)

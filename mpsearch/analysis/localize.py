@@ -76,12 +76,14 @@ class Localizer:
     def adapt(self, earlier: Findings) -> Findings:
         """The answer for other floors, from what an earlier localization learned."""
         self._learned.noise = replace(self._learned.noise, site_noise=earlier.site_noise)
+        complete = False
         with suppress(OutOfTimeError):
             if not self._attempt(earlier.fastest.fp16):
                 self._attempt(earlier.answer.fp16)
                 self._find_edge(earlier.in_range.fp16)
+            complete = True
         of_range = [fault for fault in earlier.faults if not earlier.in_range.fp16[list(fault.nodes)].any()]
-        return self._findings(earlier.in_range.fp16, of_range, True)
+        return self._findings(earlier.in_range.fp16, of_range, complete)
 
     def _budget(self, seconds: float, runs_each: int, least: int, most: int) -> int:
         return int(np.clip(self._problem.runs_in(seconds) // runs_each, least, most))
@@ -102,7 +104,9 @@ class Localizer:
         model, examiner = self._problem.model, self._examiner
         examiner.deadline.check()
         emulator = Emulator(model, examiner.custom_ops, exposed=inner_tensors(model))
-        sample = examiner.reference.samples[examiner.screen[0]]
+        # A shadow run holds every tensor twice, which a corner of the shapes may be too large for.
+        corners = [index for index, variant in examiner.reference.variants.items() if variant.kind == "corner"]
+        sample = examiner.reference.samples[next((index for index in examiner.screen if index not in corners), 0)]
         try:
             return weigh_evidence(
                 model, emulator.run(model.all_fp32(), sample), emulator.run(Assignment.of(fp16), sample)
@@ -154,10 +158,11 @@ class Localizer:
 
     def _rounding_faults(self, kept: Mask) -> list[Fault]:
         model, noise, faults = self._problem.model, self._learned.noise, []
-        underflows = self._evidence.underflows
+        underflows, labels = self._evidence.underflows, self._examiner.reference.labels
+        where = next((f" {labels[index]}" for index in self._examiner.screen[:1] if index in labels), "")
         for part in connected_parts(model, kept):
             error = math.sqrt(min(noise.predict(self._best | model.mask(part)) - noise.predict(self._best), 1))
-            effect = f"FP16 here adds an estimated relative error of {error:.2g}"
+            effect = f"FP16 here adds an estimated relative error of {error:.2g}{where}"
             tiny = [name for position in part for name in model.nodes[position].writes if name in underflows]
             if tiny and len(part) <= 4 * len(tiny):
                 reason = f"underflow: {underflows[tiny[0]]:.0%} of the values of '{tiny[0]}' are below 1e-06; {effect}"

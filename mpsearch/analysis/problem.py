@@ -8,7 +8,7 @@ import numpy as np
 from mpsearch.analysis.groups import find_groups, find_twins
 from mpsearch.backends.cost import Cost
 from mpsearch.model.graph import Model
-from mpsearch.model.work import Work
+from mpsearch.model.work import Work, cpu_seconds
 from mpsearch.records.assignment import Array, Mask
 from mpsearch.records.front import Goals
 
@@ -50,5 +50,5 @@ class Problem:
         Budgets are counted in these and not by the clock, so that a seed gives one result on every machine.
         """
         weights = sum(array.size for array in self.model.constants.values())
-        arithmetic = self.work.multiply_adds.sum() / 45e9 + self.work.activations.sum() * 1.2e-9 + weights * 4e-10
+        arithmetic = cpu_seconds(self.work.multiply_adds, self.work.activations) + weights * 4e-10
         return int(seconds / (arithmetic + 2e-5 * self.work.calls.sum() + 1e-3))

@@ -79,7 +79,8 @@ class RangeSuspects:
         if not freed.any():
             return False
         examiner = self.examiner
-        samples = dict.fromkeys([*examiner.peak_samples(tensors)[: _MOST_SAMPLES - 1], examiner.screen[0]])
+        padded = [index for index, variant in examiner.reference.variants.items() if variant.kind != "corner"]
+        samples = dict.fromkeys([*examiner.peak_samples(tensors)[: _MOST_SAMPLES - 1], examiner.screen[0], *padded])
         scores = examiner.on(Assignment.of(self.problem.legal(freed)), samples, examiner.headroom)
         harmless = scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD
         if harmless:
@@ -93,7 +94,9 @@ class RangeSuspects:
         if hot := [name for name in cluster if name in peaks]:
             name = max(hot, key=lambda name: peaks[name].magnitude)
             near = f"within {self.examiner.headroom:g}x of" if peaks[name].magnitude <= FP16_MAX else "above"
-            kind, reason = "overflow", f"'{name}' reaches {peaks[name].magnitude:.3g}, {near} the FP16 maximum of 65504"
+            where = f" {label}" if (label := self.examiner.reference.labels.get(peaks[name].sample)) else ""
+            kind = "overflow"
+            reason = f"'{name}' reaches {peaks[name].magnitude:.3g}, {near} the FP16 maximum of 65504{where}"
         else:
             kind, reason = "constant_range", f"the constant '{cluster[0]}' {model.out_of_range[cluster[0]]}"
         return Fault(kind=kind, nodes=nodes, reason=f"{kind.replace('_', ' ')}: {reason}")

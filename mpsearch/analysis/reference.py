@@ -1,19 +1,23 @@
 """The reference: true FP32 outputs for every sample, and how large each tensor gets."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from mpsearch.backends.cpu import PlainSession
-from mpsearch.model.graph import Model
+from mpsearch.backends.cpu import ExtremesSession, PlainSession
+from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import RANDOM
+from mpsearch.model.protos import is_standard
 from mpsearch.model.rounding import peak
 from mpsearch.records.errors import CandidateError, InputError, some
 from mpsearch.records.progress import Progress
-from mpsearch.records.signature import Outputs, Sample, Shape
+from mpsearch.records.signature import Outputs, Sample, Shape, Variant
+from mpsearch.similarity.comparer import Comparer, Row
+from mpsearch.similarity.rows import Ranked, observe_ranking
 
 Run = Callable[[Sample], Outputs]
 log = logging.getLogger(__name__)
@@ -32,9 +36,37 @@ class Peak:
 @dataclass(frozen=True)
 class Reference:
     samples: Sequence[Sample]
+    """The user's, then the variants."""
     outputs: list[Outputs]
     peaks: dict[str, Peak]
     """Of the float tensors outside bodies; empty if the reference came from an engine."""
+    rankings: list[dict[str, Ranked]]
+    """For each sample, what each TopK saw."""
+    variants: dict[int, Variant] = field(default_factory=dict)
+    """By sample index."""
+
+    @property
+    def given(self) -> int:
+        """How many of the samples are the user's."""
+        return len(self.samples) - len(self.variants)
+
+    @property
+    def labels(self) -> dict[int, str]:
+        return {index: variant.label for index, variant in self.variants.items()}
+
+    def loudest(self) -> int | None:
+        """The user's sample on which the most tensors peak, of those that have no empty input."""
+        counts = Counter(top.sample for top in self.peaks.values())
+        whole = (index for index in range(self.given) if all(array.size for array in self.samples[index].values()))
+        return max(whole, key=counts.__getitem__, default=None)
+
+    def name(self, index: int) -> str:
+        return f"a sample {self.variants[index].label}" if index in self.variants else f"sample {index}"
+
+    def compare(self, comparer: Comparer, index: int, actual: Outputs) -> Row:
+        if index in self.variants and self.variants[index].finite_only:
+            return comparer.finite_row(self.outputs[index], actual)
+        return comparer.row(self.samples[index], self.outputs[index], actual, self.rankings[index])
 
 
 def inner_tensors(model: Model) -> list[str]:
@@ -57,6 +89,12 @@ def open_cpu(model: Model, custom_ops: Sequence[Path]) -> Run:
         ) from None
 
 
+def open_lean(model: Model, custom_ops: Sequence[Path]) -> Run:
+    """As `open_cpu`, for a sample whose activations do not all fit in memory: most come back as their extremes."""
+    whole = [name for node in _rankers(model) for name in (node.reads[0], node.writes[0]) if name in model.writer]
+    return ExtremesSession(model, custom_ops, whole).run
+
+
 def run_checked(run: Run, sample: Sample, label: str) -> Outputs:
     try:
         return run(sample)
@@ -66,24 +104,72 @@ def run_checked(run: Run, sample: Sample, label: str) -> Outputs:
         ) from None
 
 
-def make_reference(model: Model, run: Run, samples: Sequence[Sample], progress: Progress) -> Reference:
-    """Holds one sample's activations at a time."""
+def make_reference(
+    model: Model,
+    run: Run,
+    samples: Sequence[Sample],
+    progress: Progress,
+    watch: Callable[[Outputs], None] = lambda _: None,
+) -> Reference:
+    """Holds one sample's activations at a time, and shows them to `watch`."""
     progress.stage("Reference", len(samples))
-    outputs, peaks = [], dict[str, Peak]()
+    reference = Reference(samples, [], {}, [])
     for index, sample in enumerate(samples):
         tensors = {**sample, **run_checked(run, sample, f"sample {index}")}
-        outputs.append({name: tensors[name].copy() for name in model.outputs})
-        for name, values in tensors.items():
-            if values.dtype.kind == "f" and (largest := peak(values)) > (
-                peaks[name].magnitude if name in peaks else -1
-            ):
-                peaks[name] = Peak(largest, index)
+        _record(model, reference, tensors)
+        watch(tensors)
         del tensors
         progress.advance()
-    reference = Reference(samples, outputs, peaks)
     _check_repeatable(model, run, reference)
     _check_finite(reference)
     return reference
+
+
+def with_variant(model: Model, reference: Reference, variant: Variant, run: Run, comparer: Comparer) -> Reference:
+    """The reference with one more sample. Raises CandidateError if it is no input for the FP32 model or the metric."""
+    tensors, index = {**variant.sample, **run(variant.sample)}, len(reference.samples)
+    for name in comparer.metrics:
+        if _has_nan_or_inf(tensors[name]) and not any(_has_nan_or_inf(item[name]) for item in reference.outputs):
+            raise CandidateError(f"'{name}' is not finite")
+    grown = Reference(
+        [*reference.samples, variant.sample],
+        [*reference.outputs],
+        dict(reference.peaks),
+        [*reference.rankings],
+        reference.variants | {index: variant},
+    )
+    _record(model, grown, tensors)
+    try:
+        scores = comparer.scores({0: grown.compare(comparer, index, grown.outputs[index])})
+    except InputError as error:
+        raise CandidateError(str(error)) from None
+    if not comparer.goals.passes(scores):
+        raise CandidateError("the metric fails even FP32's own outputs")
+    # Where a whole row is masked, everything is at the mask's value by design, and needs no headroom.
+    return replace(grown, peaks=reference.peaks) if variant.kind == "empty row" else grown
+
+
+def _has_nan_or_inf(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and not np.isfinite(values).all()
+
+
+def _rankers(model: Model) -> list[Node]:
+    return [node for node in model.nodes if node.owner is None and is_standard(node.proto, "TopK")]
+
+
+def _record(model: Model, reference: Reference, tensors: Outputs) -> None:
+    """Appends what is kept of the next sample's tensors."""
+    index, peaks, rankings = len(reference.outputs), reference.peaks, {}
+    for name, values in tensors.items():
+        if values.dtype.kind == "f" and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
+            peaks[name] = Peak(largest, index)
+    for node in _rankers(model):
+        if node.reads[0] in tensors and node.writes[0] in tensors:
+            given, chosen = tensors[node.reads[0]], tensors[node.writes[0]]
+            if ranked := observe_ranking(given, chosen, node.attribute("axis", -1), node.attribute("largest", 1)):
+                rankings[node.name] = ranked
+    reference.outputs.append({name: tensors[name].copy() for name in model.outputs})
+    reference.rankings.append(rankings)
 
 
 def observed_shapes(run: Run, sample: Sample) -> dict[str, Shape]:

@@ -20,6 +20,7 @@ RUNTIMES = {
     "cuda": "mpsearch.backends.providers:CudaRuntime",
     "webgpu": "mpsearch.backends.providers:WebGpuRuntime",
 }
+RTX_RUNTIME = "mpsearch.backends.tensorrt_build:RtxRuntime"
 log = logging.getLogger(__name__)
 
 

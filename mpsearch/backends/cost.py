@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 from scipy import sparse
 
 from mpsearch.backends.cards import Card
@@ -118,8 +117,7 @@ def roofline(model: Model, work: Work, card: Card, tf32: bool) -> Cost:
     vector_rate = {False: card.fp32_tflops, True: min(card.fp32_tflops, card.fp16_tflops)}
 
     def size(name: str, half: bool) -> float:
-        dtype = model.dtypes.get(name, 0)
-        width = 2 if half else helper.tensor_dtype_to_np_dtype(dtype if dtype > 0 else TensorProto.FLOAT).itemsize
+        width = 2 if half else model.element_size(name)
         return 0 if not name or name in fused else float(work.elements(name) * width)
 
     def seconds(node: Node, half: bool) -> float:

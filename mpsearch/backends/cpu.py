@@ -94,11 +94,15 @@ def _shield_cast_pairs(model: Model, proto: onnx.ModelProto) -> None:
 class CpuSession:
     """Runs `proto`, a changed copy of the model's, which it uses up."""
 
-    def __init__(self, model: Model, proto: onnx.ModelProto, custom_ops: Sequence[Path]) -> None:
+    def __init__(
+        self, model: Model, proto: onnx.ModelProto, custom_ops: Sequence[Path], in_order: bool = False
+    ) -> None:
         _shield_cast_pairs(model, proto)
         options = session_options(custom_ops)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False
+        if in_order:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         # Planning the reuse of buffers is slow on long graphs, and trusts declared shapes.
         options.enable_mem_reuse = False
         options.add_session_config_entry("session.disable_prepacking", "1")
@@ -129,3 +133,29 @@ class PlainSession:
 
     def run(self, sample: Mapping[str, Array]) -> Outputs:
         return self._session.run({**self._weights, **sample})
+
+
+class ExtremesSession:
+    """Returns the outputs and the tensors in `whole`. Each other FP32 tensor is freed, and gives its least and most."""
+
+    def __init__(self, model: Model, custom_ops: Sequence[Path], whole: Sequence[str]) -> None:
+        proto, self._weights = fed_weights(model, whole)
+        graph, fresh = proto.graph, Namer(model.dtypes)
+        self._extremes: dict[str, list[str]] = {}
+        nodes, returned = [], {info.name for info in graph.output}
+        for node in graph.node:
+            nodes.append(node)
+            for name in node.output:
+                if model.dtypes.get(name) == onnx.TensorProto.FLOAT and name not in returned:
+                    self._extremes[name] = ends = [fresh(f"{name}.least"), fresh(f"{name}.most")]
+                    for op_type, end in zip(("ReduceMin", "ReduceMax"), ends, strict=True):
+                        nodes.append(helper.make_node(op_type, [name], [end]))
+                        graph.output.add(name=end)
+        del graph.node[:]
+        graph.node.extend(nodes)
+        self._session = CpuSession(model, proto, custom_ops, in_order=True)
+
+    def run(self, sample: Mapping[str, Array]) -> Outputs:
+        found = self._session.run({**self._weights, **sample})
+        extremes = {name: np.append(*map(found.pop, ends)) for name, ends in self._extremes.items()}
+        return found | extremes

@@ -5,12 +5,13 @@ import itertools
 import logging
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mpsearch.backends.isolation import Child
-from mpsearch.backends.runtime import ENGINE_FILE, LAYERS_FILE, MODEL_FILE, Placement
+from mpsearch.backends.isolation import Child, ChildKilledError, once_more_if_killed
+from mpsearch.backends.runtime import ENGINE_FILE, LAYERS_FILE, MODEL_FILE, Latencies, Placement
 from mpsearch.backends.timing import Timer, time_interleaved
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import Kind, kind_of
@@ -28,8 +29,8 @@ _numbers = itertools.count()
 class MeasuredEngine:
     def __init__(self, child: Child, folder: Path) -> None:
         self._child, self.folder, self._number = child, folder, next(_numbers)
-        child.request("load", self._number, folder)
-        self._generation = child.generation
+        self._generation: int | None = None
+        """That of the child which has it loaded."""
         self.placement: Placement = self._ask("placement")
 
     def run(self, sample: Sample) -> Outputs:
@@ -40,14 +41,25 @@ class MeasuredEngine:
         return time_interleaved([self.timer(sample)])[0]
 
     def timer(self, sample: Sample) -> Timer:
-        return partial(self._ask, "latencies", sample)
+        def latencies(calls: int) -> Latencies:
+            if self._generation != self._child.generation:
+                # The first call after loading may compile kernels.
+                self._request("latencies", sample, 1)
+            timed: Latencies = self._request("latencies", sample, calls)
+            return timed
+
+        return lambda calls: once_more_if_killed(partial(latencies, calls))
 
     def close(self) -> None:
         if self._generation == self._child.generation:
-            self._child.request("unload", self._number)
+            with suppress(ChildKilledError):
+                self._child.request("unload", self._number)
         _drop_model(self.folder)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
+        return once_more_if_killed(partial(self._request, method, *arguments))
+
+    def _request(self, method: str, *arguments: Any) -> Any:
         if self._generation != self._child.generation:
             self._child.request("load", self._number, self.folder)
             self._generation = self._child.generation
@@ -72,7 +84,7 @@ class EngineBackend:
                 with writing(self._folder):
                     folder.mkdir(parents=True, exist_ok=True)
                     write_mixed(self._model, assignment, folder / MODEL_FILE, marks=marks)
-                self.child.request("runtime", "build", folder)
+                once_more_if_killed(partial(self.child.request, "runtime", "build", folder))
             engine = MeasuredEngine(self.child, folder)
         except BaseException:
             _drop_model(folder)

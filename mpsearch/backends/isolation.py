@@ -1,5 +1,6 @@
 """Runs a runtime in a child process, so that a crash, a hang or a full GPU costs one candidate and no more."""
 
+import logging
 import os
 import pickle
 import queue
@@ -9,9 +10,10 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from mpsearch.backends.nvidia import visible_device
 from mpsearch.backends.runtime import RuntimeSettings
@@ -20,10 +22,30 @@ from mpsearch.records.progress import Deadline
 
 _ENDED = object()
 _START_SECONDS = 120.0
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class ChildLostError(CandidateError):
     """The child crashed or was stopped, which says nothing about the candidate's numbers."""
+
+
+class ChildKilledError(ChildLostError):
+    """A signal from outside ended the child, such as a user's or that of the out-of-memory killer."""
+
+
+class ChildTimeoutError(ChildLostError):
+    """The child gave no answer in time."""
+
+
+def once_more_if_killed(action: Callable[[], T]) -> T:
+    """Repeats `action` once if its child was killed from outside, which is no fault of the candidate."""
+    try:
+        return action()
+    except ChildKilledError as error:
+        log.warning("Trying once more, since %s.", error)
+        return action()
 
 
 @dataclass(frozen=True)
@@ -98,20 +120,23 @@ class Child:
             with suppress(queue.Empty):
                 reply = self._replies.get(timeout=0.05)
                 if reply is _ENDED:
-                    raise ChildLostError(self._cause_of_death())
+                    raise self._death()
                 if isinstance(reply, MpsearchError):
                     raise reply
                 return reply
-        raise ChildLostError(f"the backend gave no answer in {limit:g} s, and was stopped; --trial-timeout sets that")
+        raise ChildTimeoutError(
+            f"the backend gave no answer in {limit:g} s, and was stopped; --trial-timeout sets that"
+        )
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> ChildLostError:
         assert self._process
         status = self._process.wait()
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         hint = ", as when memory runs out" if status == -9 else f"; its last words: {last}" if last else ""
-        return f"the backend's process {how}{hint}"
+        killed = status < 0 and signal.Signals(-status).name in _FROM_OUTSIDE
+        return (ChildKilledError if killed else ChildLostError)(f"the backend's process {how}{hint}")
 
 
 def _read_replies(pipe: IO[bytes], replies: "queue.SimpleQueue[Any]") -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,13 @@ from mpsearch.records.errors import BackendUnavailableError, CandidateError, Inp
 from mpsearch.records.files import write_atomically
 from mpsearch.records.measurement import Environment
 
+_PACKAGES = ("tensorrt", "tensorrt_rtx")
 
-def import_tensorrt() -> Any:
-    """TensorRT if it is installed, else TensorRT-RTX."""
+
+def import_tensorrt(packages: Sequence[str] = _PACKAGES) -> Any:
+    """The first of `packages` that is installed."""
     problem = "it is not installed"
-    for name in ("tensorrt", "tensorrt_rtx"):
+    for name in packages:
         try:
             return importlib.import_module(name)
         except (ImportError, OSError) as error:
@@ -63,8 +65,10 @@ def _logger(trt: Any) -> Any:
 
 
 class TensorRtRuntime:
+    packages: Sequence[str] = _PACKAGES
+
     def __init__(self, settings: RuntimeSettings) -> None:
-        self._settings, self.trt = settings, import_tensorrt()
+        self._settings, self.trt = settings, import_tensorrt(self.packages)
         self._flags, self._logger = network_flags(self.trt), _logger(self.trt)
         self._is_rtx = hasattr(self.trt.IBuilderConfig, "set_compute_capability")
         self._gpu: Gpu | None = None
@@ -187,6 +191,12 @@ class TensorRtRuntime:
             if cache is not None and config.set_timing_cache(cache, False):
                 return cache
         return None
+
+
+class RtxRuntime(TensorRtRuntime):
+    """TensorRT-RTX even where TensorRT is installed too, since only it builds without a GPU."""
+
+    packages = ("tensorrt_rtx",)
 
 
 def _recorded(engine_name: str, names: Collection[str]) -> str:

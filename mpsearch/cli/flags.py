@@ -37,7 +37,8 @@ MaxShapes = Annotated[Words, flag(SAMPLES, "The largest shapes of the engine. De
 InputRange = Annotated[Words, flag(SAMPLES, "The range of a random input, as x:[0,1]. Repeatable.", "RANGE")]
 Seed = Annotated[int | None, flag(SAMPLES, "For random inputs and the sampler. Default: 0.", "N")]
 Metric = Annotated[
-    str | None, flag(SIMILARITY, "l2 (default), cosine, euclidean, relative, allclose, top1, or file.py:function.", "M")
+    str | None,
+    flag(SIMILARITY, "auto (default), l2, cosine, euclidean, relative, allclose, top1, or file.py:function.", "M"),
 ]
 Threshold = Annotated[float | None, flag(SIMILARITY, "For the metric relative. Default: 0.1.", "X")]
 Rtol = Annotated[float | None, flag(SIMILARITY, "For the metric allclose. Default: 0.01.", "X")]
@@ -57,6 +58,16 @@ Tf32 = Annotated[bool | None, flag(BACKEND, "Let FP32 layers use TF32. Default: 
 Plugins = Annotated[list[Path] | None, flag(BACKEND, "A TensorRT plugin library. Repeatable.", "LIB")]
 CustomOps = Annotated[list[Path] | None, flag(BACKEND, "An ONNX Runtime custom-op library. Repeatable.", "LIB")]
 Storage = Annotated[str | None, flag(OUTPUT, "A shared study, as postgresql://USER@HOST/DATABASE.", "URL")]
+ValidateData = Annotated[Words, flag(SAMPLES, "Samples that the winner must pass, and no search sees.", "PATH")]
+BuildCheck = Annotated[
+    bool | None,
+    flag(
+        BACKEND,
+        "Build the winner with TensorRT-RTX, if installed. Default: yes.",
+        None,
+        "--build-check/--no-build-check",
+    ),
+]
 Config = Annotated[Path | None, flag(OUTPUT, "A TOML file of options, which flags override.", "FILE")]
 Json = Annotated[bool, flag(OUTPUT, "Print one JSON document.", None, "--json")]
 AllowNewWeights = Annotated[

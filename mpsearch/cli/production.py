@@ -65,6 +65,9 @@ def verify(
     plugins: flags.Plugins = None,
     custom_ops: flags.CustomOps = None,
     metric: flags.Metric = None,
+    min_similarity: Annotated[
+        float | None, flags.flag(flags.GOALS, "The floor. Default: the manifest's, or that of another --metric.", "X")
+    ] = None,
     output_metric: flags.OutputMetric = None,
     allow_new_weights: flags.AllowNewWeights = False,
     as_json: flags.Json = False,
@@ -89,6 +92,7 @@ def verify(
         else:
             screen.say("QPS was not checked: no engine ran, and an estimate is no measurement.")
         screen.say(*(f"Differs from the recorded environment: {text}." for text in found.differences))
+        screen.say(*(f"Warning: {text}" for text in found.warnings), style="yellow")
         screen.say(*found.missed or ["Passed."], style="red" if found.missed else "green")
         records = {"timing": timing and timing.model_dump(), "environment": found.environment.model_dump()}
         screen.document(asdict(found) | records | {"qps_checked": timing is not None, "passed": not found.missed})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mpsearch.cli import flags
-from mpsearch.cli.flags import BACKEND, GOALS, OUTPUT, SAMPLES, SEARCH, Words, argument, flag, gather
+from mpsearch.cli.flags import BACKEND, GOALS, OUTPUT, SEARCH, SIMILARITY, Words, argument, flag, gather
 from mpsearch.cli.terminal import Terminal, terminal
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def optimize(
     objective: Annotated[str | None, flag(GOALS, "qps (default), or fp16-share, which needs no hardware.", "O")] = None,
     headroom: Annotated[float | None, flag(GOALS, "How much values may grow on unseen data. Default: 2.", "X")] = None,
     data: flags.Data = None,
-    validate_data: Annotated[Words, flag(SAMPLES, "Samples that are reported on, never searched on.", "PATH")] = None,
+    validate_data: flags.ValidateData = None,
     shapes: flags.Shapes = None,
     min_shapes: flags.MinShapes = None,
     max_shapes: flags.MaxShapes = None,
@@ -54,6 +54,7 @@ def optimize(
     trial_timeout: Annotated[
         float | None, flag(BACKEND, "Limit for a build or a run. Default: 1800.", "SECONDS")
     ] = None,
+    build_check: flags.BuildCheck = None,
     out: Annotated[Path | None, flag(OUTPUT, "Default: studies/<model>-<identity>.", "DIR")] = None,
     storage: flags.Storage = None,
     new_study: Annotated[
@@ -75,6 +76,7 @@ def demo(
     ),
     backend: flags.Backend = None,
     gpu: flags.Gpu = None,
+    build_check: flags.BuildCheck = None,
     as_json: flags.Json = False,
 ) -> None:
     """Optimize a generated LSTM + attention + CNN model, whose all-FP16 version is wrong."""
@@ -111,6 +113,13 @@ def select(
     target_qps: flags.TargetQps = None,
     min_similarity: flags.MinSimilarity = None,
     trial: Annotated[int | None, flag(GOALS, "Export this very trial.", "N")] = None,
+    validate_data: flags.ValidateData = None,
+    metric: Annotated[
+        str | None, flag(SIMILARITY, "With --validate-data: the study's own file.py:function.", "M")
+    ] = None,
+    output_metric: Annotated[Words, flag(SIMILARITY, "The same, for one output. Repeatable.", "NAME=M")] = None,
+    custom_ops: flags.CustomOps = None,
+    build_check: flags.BuildCheck = None,
     model: Annotated[Path | None, flag(OUTPUT, "The study's model, if it has moved.", "MODEL")] = None,
     out: Annotated[Path | None, flag(OUTPUT, "Where to write. Default: the study's folder.", "DIR")] = None,
     storage: flags.Storage = None,
@@ -121,7 +130,7 @@ def select(
         from mpsearch.cli.summary import finish
         from mpsearch.pipeline.select import select as run_select
 
-        finish(screen, run_select(folder, gather(context.params)[1], trial, model))
+        finish(screen, run_select(folder, gather(context.params)[1], trial, model, screen))
 
 
 def dashboard(

@@ -18,7 +18,10 @@ def finish(screen: Terminal, result: Result, interrupted: bool = False, command:
     _show_front(screen, result)
     _show_fp32(screen, result)
     outcome = result.manifest.result
-    screen.say("", result.verdict, style="bold")
+    headline, *details = result.verdict.splitlines()
+    screen.say("", headline, style="bold")
+    for line in details:
+        screen.say(line, style="yellow" if line.startswith("Warning") else "")
     if outcome.qps_interval:
         screen.say(
             f"Measured: {outcome.qps_interval[0]:,.1f} to {outcome.qps_interval[1]:,.1f} QPS at 95% confidence, "
@@ -32,7 +35,7 @@ def finish(screen: Terminal, result: Result, interrupted: bool = False, command:
     elif outcome.target_status == "unverified" and not result.missed:
         why = "an estimate cannot show" if outcome.qps_source == "estimated" else "no second measurement shows"
         screen.say(f"The target of {outcome.target_qps:,.10g} QPS is unverified: {why} that it is met.")
-    if result.manifest.data.source == "random":
+    if result.manifest.data.source == "random" and "random" not in result.verdict:
         screen.say("The inputs were random. Pass real samples with --data before you trust this.", style="yellow")
     screen.say(*result.missed, style="red")
     screen.say(f"Results are in {result.folder}; report.html shows them.")
@@ -67,7 +70,7 @@ def _show_front(screen: Terminal, result: Result) -> None:
     for row in shown.sort_values(speed, ascending=False).to_dict("records"):
         notes = [_BASELINES.get(row["origin"]), "chosen" * row["chosen"]]
         if not row["qualifies"]:
-            notes.append("broken" if row["similarity"] < outcome.min_similarity else "not safe")
+            notes.append(row["objection"])
         table.add_row(
             str(row["trial"]),
             f"{row['qps']:,.1f}" if row["qps"] and row["qps"] > 0 else "failed",
@@ -94,3 +97,5 @@ def _show_fp32(screen: Terminal, result: Result) -> None:
         screen.say(f"  and {len(patterns) - _MOST_PATTERNS} more patterns, which the manifest lists.")
     if clamped := result.manifest.saturated_constants:
         screen.say(f"Clamped to the FP16 range: {some(clamped, 3)}.")
+    if tiny := result.manifest.underflowing_constants:
+        screen.say(f"Values too small for FP16 become 6e-08 in: {some(tiny, 3)}.")

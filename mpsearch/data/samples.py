@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mpsearch.data.fitting import fit
 from mpsearch.data.random import default_shapes, parse_ranges, random_samples
-from mpsearch.data.shapes import Shapes, complete, integer_ranges, parse_shapes, resized, shape_ranges
+from mpsearch.data.shapes import Shapes, complete, integer_ranges, parse_shapes, resized, shape_ranges, shapes_of
 from mpsearch.data.sources import check_size, read_feeds
 from mpsearch.records.errors import InputError
 from mpsearch.records.manifest import DataIdentity
@@ -37,8 +37,13 @@ def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec]) -> list[Sam
     return samples
 
 
-def load_samples(specs: Sequence[InputSpec], options: Options) -> Samples:
+def load_samples(
+    specs: Sequence[InputSpec], options: Options, recorded: Mapping[str, ShapeRange] | None = None
+) -> Samples:
+    """`recorded` is a manifest's profile. It serves where the options give no shapes, widened to the samples."""
     opt = parse_shapes(options.shapes, specs, "--shapes")
+    if recorded and not (options.shapes or options.min_shapes or options.max_shapes):
+        opt = {name: item.opt for name, item in recorded.items()}
     least = parse_shapes(options.min_shapes, specs, "--min-shapes")
     most = parse_shapes(options.max_shapes, specs, "--max-shapes")
     ranges = parse_ranges(options.input_range, specs)
@@ -58,19 +63,18 @@ def load_samples(specs: Sequence[InputSpec], options: Options) -> Samples:
         )
     validation = read_samples(options.validate_data, specs)
     typical = sorted(search, key=lambda sample: sum(array.size for array in sample.values()))[len(search) // 2]
-    opt = complete(opt, _shapes_of(typical), specs)
-    profile = shape_ranges(specs, [_shapes_of(sample) for sample in search], opt, least, most)
-    timing = next((sample for sample in (typical, *search) if _shapes_of(sample) == opt), None) or resized(typical, opt)
+    opt = complete(opt, shapes_of(typical), specs)
+    seen = [shapes_of(sample) for sample in search]
+    if recorded and not (least or most):
+        seen += [{name: getattr(item, bound) for name, item in recorded.items()} for bound in ("min", "max")]
+    profile = shape_ranges(specs, seen, opt, least, most)
+    timing = next((sample for sample in (typical, *search) if shapes_of(sample) == opt), None) or resized(typical, opt)
     identity = DataIdentity(sha256=_digest(search), count=len(search), source="real" if options.data else "random")
     return Samples(search, validation, timing, profile, integer_ranges(search, timing), identity)
 
 
 def show_shapes(shapes: Shapes) -> str:
     return ", ".join(f"{name}:{show_shape(shape)}" for name, shape in shapes.items()) or "no inputs"
-
-
-def _shapes_of(sample: Sample) -> Shapes:
-    return {name: array.shape for name, array in sample.items()}
 
 
 def _clipped(shapes: Shapes, least: Shapes, most: Shapes, specs: Sequence[InputSpec]) -> Shapes:

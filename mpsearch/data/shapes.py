@@ -15,6 +15,10 @@ _MOST_SHAPE_VALUES = 8
 Shapes = dict[str, Shape]
 
 
+def shapes_of(arrays: Sample) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}
+
+
 def fits(shape: Shape, dims: Sequence[int | str | None]) -> bool:
     return len(shape) == len(dims) and all(
         size == dim for size, dim in zip(shape, dims, strict=True) if type(dim) is int

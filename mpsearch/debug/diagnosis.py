@@ -86,7 +86,7 @@ def _of_range(
     labels = label_components(len(model.nodes), (model.touching[name] for name in hot))
     chain = np.isin(labels, labels[culprits]) & assignment.fp16
     overflowing = [name for name in touched if name in hot]
-    wide = [name for name in touched if name in model.out_of_range and peak(model.constants[name]) > FP16_MAX]
+    wide = [name for name in touched if name in model.out_of_range and model.overflows(name)]
     # If clamping the constant is enough, the large activations are only copies of it.
     if wide and (not overflowing or (not assignment.saturate and lab.passes(Assignment.of(chain)))):
         text = f"The constant '{wide[0]}' {model.out_of_range[wide[0]]}. In FP16, {effect}."

@@ -14,7 +14,8 @@ from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs, Sample
-from mpsearch.similarity import DEFAULT_FLOORS, Comparer, compare
+from mpsearch.similarity import DEFAULT_FLOORS, Comparer
+from mpsearch.similarity.metrics import compare
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Lab:
         self,
         model: Model,
         reference: Reference,
+        comparer: Comparer,
         on_cpu: Run,
         backend_for: Callable[[Model], Backend],
         options: Options,
@@ -41,7 +43,7 @@ class Lab:
     ) -> None:
         """`on_cpu` returns every inner tensor in FP32."""
         self.model, self.reference, self.cutter, self.is_engine = model, reference, Cutter(model), is_engine
-        self.comparer = Comparer(model.outputs, options)
+        self.comparer = comparer
         self._on_cpu, self._backend_for, self._backend = on_cpu, backend_for, backend_for(model)
         # An arg max or a task score means nothing for an inner tensor.
         elementwise = options.metric in DEFAULT_FLOORS and options.metric != "top1"

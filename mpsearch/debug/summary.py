@@ -9,6 +9,7 @@ import onnx
 
 from mpsearch.analysis.guards import guarded_nodes
 from mpsearch.analysis.reference import Peak
+from mpsearch.backends.refusals import refused_nodes
 from mpsearch.model.graph import Model
 from mpsearch.model.schemas import opsets
 from mpsearch.model.work import Work
@@ -54,10 +55,12 @@ def summarize_model(model: Model, work: Work, peaks: Mapping[str, Peak]) -> Summ
     counts = Counter(node.op_type for node in model.nodes)
     rows = [OpTypeRow(str(name), counts[name], *map(float, pair)) for name, *pair in zip(names, *shares, strict=True)]
     never: dict[str, list[str]] = {}
-    guarded = guarded_nodes(model)
+    guarded = dict.fromkeys(guarded_nodes(model), "computes an index, a count, a shape or a scale") | refused_nodes(
+        model
+    )
     for node in model.nodes:
         if node.fixed is Precision.FP32 or node.position in guarded:
-            never.setdefault(node.lock or "computes an index, a shape or a scale", []).append(node.name)
+            never.setdefault(node.lock or guarded[node.position], []).append(node.name)
     heaviest = [
         position for position in np.argsort(-work.multiply_adds, kind="stable")[:5] if work.multiply_adds[position]
     ]

@@ -51,14 +51,17 @@ def front_chart(manifest: Manifest, choice: Choice, points: Sequence[Point], goa
             "line": {"color": FP16_COLOUR},
         }
 
+    front = [
+        point for point in choice.front if not any(other.dominates(point, goals.objective) for other in choice.front)
+    ]
     errors = [1 - point.similarity for point in (*choice.front, choice.point) if point.similarity < 1]
     floor = max(1 - goals.min_similarity, _LEAST_ERROR)
     least = max(min([floor, *errors]) / 4, _LEAST_ERROR)
     speeds = [point.speed(goals.objective) for point in points if point.measurement.timing]
     speeds += [goals.target_qps] if goals.target_qps else []
     traces = [
-        trace("other trials", [point for point in points if point not in choice.front], color=_GREY, size=6),
-        trace("front", choice.front, "lines+markers", color=FP16_COLOUR, size=8),
+        trace("other trials", [point for point in points if point not in front], color=_GREY, size=6),
+        trace("front", front, "lines+markers", color=FP16_COLOUR, size=8),
         trace("FP32", [find_origin(points, "fp32")], color=FP32_COLOUR, size=13, symbol="square"),
         trace("all-FP16", [find_origin(points, "all-fp16")], color=_RED, size=13, symbol="x"),
         trace("chosen", [choice.point], color="#1a9850", size=19, symbol="star"),

@@ -15,7 +15,7 @@ def flags(options: Options, names: Iterable[str]) -> list[str]:
         if value == Options.model_fields[name].default:
             continue
         if isinstance(value, bool):
-            words.append(flag if value else f"--no-{name}")
+            words.append(flag if value else f"--no-{flag[2:]}")
         elif name == "devices":
             words += [flag, ",".join(map(str, value))]
         elif isinstance(value, dict):

@@ -10,7 +10,6 @@ from plotly.offline import get_plotlyjs
 
 from mpsearch.export import charts
 from mpsearch.export.reasons import fp32_patterns
-from mpsearch.export.verdict import verdict
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Mask, Precision
 from mpsearch.records.findings import Profile
@@ -26,7 +25,8 @@ class Appraisal:
 
     metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Similarity by output and metric."""
-    validation: Scores | None = None
+    warnings: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()
 
 
 def render_report(
@@ -37,6 +37,10 @@ def render_report(
     request: Request,
     profile: Profile,
     appraisal: Appraisal,
+    *,
+    verdict: str,
+    missed: Sequence[str],
+    validation: Scores | None,
 ) -> str:
     fp32 = model.mask(
         model.by_name[layer.name].position for layer in manifest.layers if layer.precision is Precision.FP32
@@ -46,8 +50,9 @@ def render_report(
     )
     return pages.get_template("report.html").render(
         manifest=manifest,
-        verdict=verdict(manifest, choice),
-        missed=choice.missed,
+        verdict=verdict,
+        missed=missed,
+        validation=validation,
         figures={
             "front": charts.front_chart(manifest, choice, points, request.goals),
             "precision": charts.precision_chart(model, fp32),

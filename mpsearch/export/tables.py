@@ -26,7 +26,7 @@ def figures(measurement: Measurement) -> Figures:
     )
 
 
-def front_row(point: Point, choice: Choice) -> dict[str, Any]:
+def front_row(point: Point, choice: Choice, goals: Goals) -> dict[str, Any]:
     """The columns of pareto.csv."""
     found = figures(point.measurement)
     low, high = found.qps_interval or (None, None)
@@ -44,16 +44,22 @@ def front_row(point: Point, choice: Choice) -> dict[str, Any]:
         "fp16_mac_share": found.fp16_mac_share,
         "fp16_activation_share": found.fp16_activation_share,
         "origin": point.origin,
+        "on_front": _on_front(point, choice, goals),
     }
 
 
+def _on_front(point: Point, choice: Choice, goals: Goals) -> bool:
+    """The chosen point is listed with the front, but may be beaten or fail the goals."""
+    beaten = any(other.qualifies(goals) and other.dominates(point, goals.objective) for other in choice.front)
+    return point.qualifies(goals) and not beaten and any(other.trial == point.trial for other in choice.front)
+
+
 def trial_rows(points: Iterable[Point], choice: Choice, goals: Goals) -> list[dict[str, Any]]:
-    on_front = {point.trial for point in choice.front}
     return [
-        front_row(point, choice)
+        front_row(point, choice, goals)
         | {
             "qualifies": point.qualifies(goals),
-            "on_front": point.trial in on_front,
+            "objection": point.objection(goals),
             "failure": point.measurement.scores.failure,
         }
         for point in points

@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto
 
 from mpsearch.model.kinds import Kind, kind_of
-from mpsearch.model.rounding import range_problem
-from mpsearch.records.assignment import Array, Assignment, Mask, Precision
+from mpsearch.model.rounding import peak, range_problem
+from mpsearch.records.assignment import FP16_MAX, Array, Assignment, Mask, Precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +129,11 @@ class Model:
     def is_float(self, name: str) -> bool:
         return self.dtypes.get(name) in (TensorProto.FLOAT, TensorProto.FLOAT16)
 
+    def element_size(self, name: str) -> int:
+        """In bytes; that of FP32 if the type is not known."""
+        dtype = self.dtypes.get(name, 0)
+        return int(onnx.helper.tensor_dtype_to_np_dtype(dtype if dtype > 0 else TensorProto.FLOAT).itemsize)
+
     def mask(self, positions: Iterable[int] = ()) -> Mask:
         mask = np.zeros(len(self.nodes), bool)
         mask[list(positions)] = True
@@ -137,6 +142,10 @@ class Model:
     def saturated(self, fp16: Mask) -> list[str]:
         """The constants that these FP16 nodes read although they do not fit."""
         return sorted(name for name in self.out_of_range if fp16[self.touching[name]].any())
+
+    def overflows(self, constant: str) -> bool:
+        """Whether a constant is too large for FP16. Others in `out_of_range` are too small."""
+        return peak(self.constants[constant]) > FP16_MAX
 
     def all_fp16(self) -> Assignment:
         """The baseline: every node that can be FP16, with plain rounding and no guard."""

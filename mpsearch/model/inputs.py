@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from onnx import helper
+from onnx import TensorProto, helper
 
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import KEEPS_VALUES
 from mpsearch.records.errors import InputError
 from mpsearch.records.signature import InputSpec
+
+_TOKEN_TYPES = (TensorProto.INT32, TensorProto.INT64)
 
 
 def input_specs(model: Model) -> list[InputSpec]:
@@ -32,6 +34,8 @@ def input_specs(model: Model) -> list[InputSpec]:
                 dims if tensor.HasField("shape") else None,
                 min(_table_sizes(model, info.name), default=None),
                 next(_channels(model, info.name), None),
+                next(_padding_ids(model, info.name), None),
+                any(node.op_type == "Add" for node, _ in _uses(model, info.name, KEEPS_VALUES)),
             )
         )
     return specs
@@ -53,6 +57,15 @@ def _table_sizes(model: Model, name: str) -> Iterator[int]:
     for node, read in _uses(model, name, KEEPS_VALUES | {"Slice", "Tile", "Gather"}):
         if node.op_type == "Gather" and node.reads[1] == read and node.reads[0] in model.constants:
             yield model.constants[node.reads[0]].shape[node.attribute("axis", 0)]
+
+
+def _padding_ids(model: Model, name: str) -> Iterator[int]:
+    for node, _ in _uses(model, name, KEEPS_VALUES) if model.dtypes[name] in _TOKEN_TYPES else ():
+        if node.op_type == "Cast" and node.attribute("to") == TensorProto.BOOL:
+            yield 0
+        elif node.op_type in ("Equal", "Greater"):
+            constants = (model.constants[read] for read in node.reads if read in model.constants)
+            yield from (int(item.item()) for item in constants if item.size == 1 and abs(item.item()) < 2**31)
 
 
 def _channels(model: Model, name: str) -> Iterator[int]:

@@ -30,6 +30,8 @@ KEEPS_VALUES = frozenset(
     {"Cast", "Dropout", "Expand", "Flatten", "Identity", "Neg", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 )
 """Operators whose result needs no new rounding once their first input is rounded."""
+ROUNDINGS = frozenset({"Ceil", "Floor", "Round", "Sign"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )

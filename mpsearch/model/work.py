@@ -43,6 +43,11 @@ class Work:
         )
 
 
+def cpu_seconds(multiply_adds: Floats, activations: Floats) -> float:
+    """About how long two cores take for this work under emulation."""
+    return float(multiply_adds.sum() / 45e9 + activations.sum() * 1.2e-9)
+
+
 def measure_work(model: Model, seen: Mapping[str, Shape]) -> Work:
     """`seen` holds the shapes of the inputs, and of any tensors that a run showed; the rest are inferred."""
     shapes = {name: array.shape for name, array in model.constants.items()} | dict(seen)

@@ -9,9 +9,10 @@ from mpsearch.model.identity import identify
 from mpsearch.model.layers import describe_difference, from_layers
 from mpsearch.model.load import load_model
 from mpsearch.model.rewrite import write_mixed
+from mpsearch.model.validity import checker_complaint
 from mpsearch.pipeline.overwrite import refuse_overwrite
 from mpsearch.records.assignment import Precision
-from mpsearch.records.errors import InputError, some
+from mpsearch.records.errors import InputError, brief, some
 from mpsearch.records.files import staged
 from mpsearch.records.manifest import Manifest, ModelIdentity
 
@@ -36,7 +37,16 @@ def apply(
     refuse_overwrite([path, Path(f"{path}.data")], [*inputs, *loaded.files])
     with staged(path.parent) as staging:
         write_model(loaded, manifest, staging / path.name)
+        _require_valid(loaded, staging / path.name)
     return path
+
+
+def _require_valid(model: Model, mixed: Path) -> None:
+    if complaint := checker_complaint(mixed):
+        cause = brief(Exception(complaint), 300)
+        if not checker_complaint(model.path):
+            raise InputError(f"onnx.checker refuses the mixed model: {cause} Set that layer to fp32 in the manifest.")
+        log.warning("onnx.checker refuses the original model, and the mixed one too: %s", cause)
 
 
 def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tuple[Model, ModelIdentity]:
@@ -54,8 +64,9 @@ def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tu
 
 def write_model(model: Model, manifest: Manifest, path: Path) -> None:
     assignment = from_layers(model, manifest.layers)
-    if unlisted := [name for name in model.saturated(assignment.fp16) if name not in manifest.saturated_constants]:
-        log.warning("Clamped to the FP16 range, and not in the manifest: %s. Run `mpsearch verify`.", some(unlisted))
+    listed = {*manifest.saturated_constants, *manifest.underflowing_constants}
+    if unlisted := [name for name in model.saturated(assignment.fp16) if name not in listed]:
+        log.warning("Outside the FP16 range, and not in the manifest: %s. Run `mpsearch verify`.", some(unlisted))
     reasons = {
         layer.name: layer.reason for layer in manifest.layers if layer.precision is Precision.FP32 and layer.reason
     }

@@ -1,49 +1,60 @@
 """A last look at the chosen point: every metric on every output, and the validation samples."""
 
-import logging
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
 from mpsearch.analysis.examiner import score_run
-from mpsearch.backends.emulate import EmulatedEngine
+from mpsearch.analysis.reference import Reference
 from mpsearch.backends.protocol import Engine
+from mpsearch.data.shapes import within
 from mpsearch.export.report import Appraisal
-from mpsearch.pipeline.preparation import Setup
-from mpsearch.records.assignment import Assignment
+from mpsearch.records.checks import Validation
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.options import Options
-from mpsearch.search.measuring import EngineMeter, Meter
-from mpsearch.similarity import DEFAULT_FLOORS, Comparison, compare, summarize
+from mpsearch.records.signature import Sample, ShapeRange
+from mpsearch.similarity.comparer import Comparer, summarize
+from mpsearch.similarity.metrics import AUTO, DEFAULT_FLOORS, Comparison, compare
 
-log = logging.getLogger(__name__)
+
+def usable_for_validation(
+    samples: Sequence[Sample], backend: str, shapes: Mapping[str, ShapeRange]
+) -> tuple[list[Sample], tuple[str, ...]]:
+    """The samples that the backend can run, and a warning for the verdict if that is not all of them."""
+    usable = [sample for sample in samples if backend != "tensorrt" or within(sample, shapes)]
+    if len(usable) == len(samples):
+        return usable, ()
+    outside = "lie outside --min-shapes and --max-shapes, and were not checked"
+    return usable, (f"{len(samples) - len(usable)} of {len(samples)} validation samples {outside}.",)
 
 
-def appraise(setup: Setup, meter: Meter, assignment: Assignment, options: Options) -> Appraisal:
-    engine: Engine
+def appraise(
+    build: Callable[[], Engine],
+    reference: Reference | None,
+    unseen: Reference | None,
+    comparer: Comparer,
+    options: Options,
+) -> tuple[Appraisal, Validation | None]:
+    """Runs the chosen point on the search's samples in `reference`, and on the validation samples in `unseen`."""
     try:
-        if isinstance(meter, EngineMeter):
-            engine = meter.backend.build(assignment)
-        else:
-            engine = EmulatedEngine(meter.examiner.emulator, assignment, None)
-        with closing(engine):
-            metrics = _all_metrics(setup, engine, options)
-            validation = score_run(engine.run, setup.validation, setup.comparer) if setup.validation else None
+        with closing(build()) as engine:
+            metrics = _all_metrics(engine, reference, comparer, options) if reference else {}
+            scores = score_run(engine.run, unseen, comparer) if unseen else None
     except CandidateError as error:
-        log.warning("The chosen model could not be run again for the report: %s", error)
-        return Appraisal()
-    for sentence in setup.problem.goals.shortfalls(validation) if validation else ():
-        log.warning("On --validate-data, the %s. Add such samples to --data.", sentence)
-    return Appraisal(metrics, validation)
+        return Appraisal(missed=(f"The chosen model failed when it was run again: {error}",)), None
+    return Appraisal(metrics), Validation(similarity=scores.similarity, scores=scores) if scores else None
 
 
-def _all_metrics(setup: Setup, engine: Engine, options: Options) -> dict[str, dict[str, float]]:
+def _all_metrics(
+    engine: Engine, reference: Reference, comparer: Comparer, options: Options
+) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, dict[int, Comparison]]] = {
-        name: {metric: {} for metric in DEFAULT_FLOORS} for name in setup.problem.goals.floors
+        name: {metric: {} for metric in DEFAULT_FLOORS if metric != AUTO} for name in comparer.metrics
     }
-    for index, (sample, expected) in enumerate(zip(setup.reference.samples, setup.reference.outputs, strict=True)):
-        actual = engine.run(sample)
+    for index in range(reference.given):
+        actual = engine.run(reference.samples[index])
         for name, by_metric in found.items():
             for metric, comparisons in by_metric.items():
-                comparisons[index] = compare(metric, expected[name], actual[name], options)
+                comparisons[index] = compare(metric, reference.outputs[index][name], actual[name], options)
     return {
         name: {metric: summarize(rows).similarity for metric, rows in table.items()} for name, table in found.items()
     }

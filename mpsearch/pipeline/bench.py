@@ -1,8 +1,9 @@
 """What `optimize`, `verify` and `debug` all need first: a backend for a model, and the reference to hold it to."""
 
 import logging
+import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from mpsearch.backends.protocol import Backend
 from mpsearch.backends.runtime import RuntimeSettings
 from mpsearch.data.samples import Samples
 from mpsearch.model.graph import Model
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError, InputError
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.options import Options
@@ -38,13 +40,18 @@ def build_settings(specs: Sequence[InputSpec], samples: Samples, options: Option
 
 
 @contextmanager
-def temporary_backend(model: Model, selection: Selection, settings: RuntimeSettings) -> Iterator[Backend]:
-    """A backend on the first device, whose engines are gone afterwards."""
+def temporary_backend(
+    model: Model, selection: Selection, settings: RuntimeSettings, engines: Mapping[Assignment, Path] | None = None
+) -> Iterator[Backend]:
+    """A backend on the first device, whose engines are gone afterwards. It uses the files in `engines` as they are."""
     if not selection.children:
         yield EmulateBackend(model, settings.custom_ops)
         return
     child = Child(replace(selection.children[0], settings=settings))
     with tempfile.TemporaryDirectory() as folder, closing(EngineBackend(model, child, Path(folder))) as backend:
+        for assignment, file in (engines or {}).items():
+            backend.engine_file(assignment).parent.mkdir()
+            shutil.copyfile(file, backend.engine_file(assignment))
         yield backend
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from mpsearch.backends.choice import RUNTIMES
-from mpsearch.backends.isolation import Child, ChildSpec
+from mpsearch.backends.isolation import Child, ChildSpec, once_more_if_killed
 from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, RuntimeSettings
 from mpsearch.pipeline.apply import load_matching, write_model
 from mpsearch.pipeline.overwrite import refuse_overwrite
@@ -42,7 +42,7 @@ def build(
             raise BackendUnavailableError(f"TensorRT cannot build here: {error}") from None
         with tempfile.TemporaryDirectory(dir=staging) as work:
             write_model(model, manifest, Path(work, MODEL_FILE))
-            child.request("runtime", "build", Path(work))
+            once_more_if_killed(lambda: child.request("runtime", "build", Path(work)))
             engine = Path(work, ENGINE_FILE).rename(staging / output.name)
         Fingerprint.of(engine, identity.sha256, manifest, environment).write_beside(engine)
     return environment

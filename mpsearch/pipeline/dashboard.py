@@ -1,15 +1,16 @@
 """`mpsearch dashboard`: optuna-dashboard on loopback, since it has no authentication and can delete studies."""
 
 import errno
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import optuna
 import optuna_dashboard
 
 from mpsearch.pipeline.folder import OutputFolder
-from mpsearch.pipeline.select import open_study
-from mpsearch.records.errors import InputError
+from mpsearch.pipeline.study import open_study
+from mpsearch.records.errors import InputError, MpsearchError
+from mpsearch.search.attributes import StudyAttributes, find_studies
 from mpsearch.search.database import Database
 
 HOST = "127.0.0.1"
@@ -25,6 +26,10 @@ def serve(source: str, port: int, storage: str | None = None) -> None:
             folder = OutputFolder(Path(source))
             database = stack.enter_context(open_study(folder, storage)).database
             artifacts = optuna.artifacts.FileSystemArtifactStore(folder.artifacts)
+        # Renaming a study there keeps only its user attributes. A read-only study cannot be renamed either.
+        with suppress(MpsearchError):
+            for name in find_studies(database):
+                StudyAttributes(database, name).complete_copies()
         try:
             optuna_dashboard.run_server(database.uncached, HOST, port, artifacts)
         except OSError as error:

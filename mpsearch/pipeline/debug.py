@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import shlex
 import tempfile
 from collections.abc import Callable
@@ -32,7 +33,8 @@ from mpsearch.model.pins import resolve_pins
 from mpsearch.model.rewrite import write_mixed
 from mpsearch.pipeline.apply import load_matching
 from mpsearch.pipeline.bench import build_settings
-from mpsearch.pipeline.verify import recorded_metric
+from mpsearch.pipeline.observation import Observer
+from mpsearch.pipeline.recorded import recorded_metric, with_recorded_build
 from mpsearch.records.assignment import Assignment, Precision
 from mpsearch.records.errors import InputError
 from mpsearch.records.files import staged
@@ -41,12 +43,15 @@ from mpsearch.records.manifest import Manifest
 from mpsearch.records.measurement import SimilaritySource
 from mpsearch.records.options import Options
 from mpsearch.records.progress import Progress
+from mpsearch.similarity import Comparer
+from mpsearch.similarity.goals import same_scale
 
 Mode = Literal["model", "quick", "linear"]
 _REPRODUCING_OPTIONS = (
     *("backend", "metric", "min_similarity", "threshold", "rtol", "atol", "fp32"),
     *("tf32", "workspace", "optimization_level", "plugins", "custom_ops"),
 )
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -82,23 +87,35 @@ class DebugResult:
 
 
 def debug(path: Path, options: Options, request: DebugRequest, progress: Progress) -> DebugResult:
-    if request.ntol is not None or (options.model_fields_set & {"rtol", "atol"} and options.metric == "l2"):
+    if request.ntol is not None or (options.model_fields_set & {"rtol", "atol"} and same_scale(options.metric, "l2")):
         if "metric" in options.model_fields_set or options.min_similarity is not None:
             raise InputError(
                 "--rtol, --atol and --ntol replace --metric and --min-similarity. Use one kind or the other."
             )
         options = options.model_copy(update={"metric": "allclose", "min_similarity": 1 - (request.ntol or 0)})
-    model, assignment, options = _subject(path, options, request)
+    manifest = Manifest.load(request.manifest) if request.manifest else None
+    model, assignment, options = _subject(path, options, request, manifest)
     specs = input_specs(model)
-    samples = load_samples(specs, options)
+    samples = load_samples(specs, options, manifest.build.shapes if manifest else None)
     build = build_settings(specs, samples, options)
+    if manifest:
+        build = build.model_copy(update={"integer_inputs": build.integer_inputs | manifest.build.integer_inputs})
     selection = select_backend(options, build.plugins)
     on_cpu = open_cpu(model, options.custom_ops)
-    reference = make_reference(model, on_cpu, samples.search, progress)
+    seen = Observer(model, on_cpu, True, options.custom_ops).observe(
+        make_reference(model, on_cpu, samples.search, progress),
+        Comparer(model.outputs, options),
+        build.shapes,
+        kinds=manifest.result.output_kinds if manifest else None,
+    )
+    for warning in seen.warnings:
+        log.warning(warning)
+    # A corner of the shapes is debugged like any other sample.
+    reference = replace(seen.reference, variants={})
     options = options.model_copy(update={"backend": selection.environment.backend})
     with ExitStack() as stack:
         backends = _backend_factory(selection, RuntimeSettings(build, options.custom_ops), stack)
-        lab = Lab(model, reference, on_cpu, backends, options, is_engine=bool(selection.children))
+        lab = Lab(model, reference, seen.comparer, on_cpu, backends, options, is_engine=bool(selection.children))
         progress.stage("Comparing outputs")
         scores = lab.score(assignment)
         problems = [*lab.comparer.goals.shortfalls(scores), *filter(None, [scores.failure])]
@@ -115,15 +132,16 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     )
 
 
-def _subject(path: Path, options: Options, request: DebugRequest) -> tuple[Model, Assignment, Options]:
-    """The model, the assignment to debug, and the options with a manifest's metric and floor."""
+def _subject(
+    path: Path, options: Options, request: DebugRequest, manifest: Manifest | None
+) -> tuple[Model, Assignment, Options]:
+    """The model, the assignment to debug, and the options with a manifest's metric, floor and builder settings."""
     if request.manifest and request.precision is Precision.FP32:
         raise InputError("--manifest and --precision fp32 each name what to debug. Drop one.")
-    if request.manifest:
-        manifest = Manifest.load(request.manifest)
+    if manifest:
         model = load_matching(manifest, path, allow_new_weights=False)[0]
         fp16 = from_layers(model, manifest.layers).fp16
-        options = options if "metric" in options.model_fields_set else recorded_metric(manifest, options)
+        options = recorded_metric(manifest, with_recorded_build(options, manifest.build))
     else:
         model = load_model(path)
         fp16 = model.flexible & (request.precision is Precision.FP16)

@@ -12,7 +12,7 @@ from mpsearch.pipeline.overwrite import OWN_FOLDER, STUDY, refuse_overwrite
 from mpsearch.records.base import Record
 from mpsearch.records.errors import InputError
 from mpsearch.records.files import STAGING_PREFIX, file_digest, read_text, staged, write_atomically, writing
-from mpsearch.records.study import Identity
+from mpsearch.records.study import Identity, Published
 
 MANIFEST, MIXED, PARETO, REPORT = "manifest.json", "mixed.onnx", "pareto.csv", "report.html"
 ENGINE, ENGINE_LAYERS, SIMPLIFIED = "model.engine", "engine_layers.json", "simplified.onnx"
@@ -34,6 +34,8 @@ class OutputFolder:
         self.study, self._ledger_file = path / STUDY, self._own / "ledger.json"
         self.engines, self.artifacts = self._own / "engines", self._own / "artifacts"
         self.timing_cache = self._own / "timing.cache"
+        self.scratch = self._own
+        """Where files that are only tried may be written."""
         self._publishing = filelock.FileLock(self._own / "publish.lock")
 
     def ledger(self) -> Ledger | None:
@@ -52,8 +54,13 @@ class OutputFolder:
             )
 
     @contextmanager
-    def claimed(self, identity: Identity, storage: str | None, inputs: Iterable[Path]) -> Iterator[None]:
-        """Checks that a run may write here, and keeps other runs out unless all share `storage`."""
+    def claimed(
+        self, identity: Identity, storage: str | None, inputs: Iterable[Path], published: Published | None = None
+    ) -> Iterator[None]:
+        """Checks that a run may write here, and keeps other runs out unless all share `storage`.
+
+        `published` is the study's record of its files, which serves if the folder was copied without its ledger.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path} is a file. Name a folder.")
         refuse_overwrite((self.path / name for name in RESULTS), inputs, "Choose another --out.")
@@ -65,6 +72,8 @@ class OutputFolder:
                 if storage is None:
                     self._lock(lock)
                 with self._publishing:
+                    if published and self.ledger() is None:
+                        self._recover(identity, published)
                     self._adopt(identity, storage)
             yield
         except BaseException:
@@ -102,11 +111,20 @@ class OutputFolder:
             others = {name: hashes for name, hashes in ledger.files.items() if name not in names}
             self._write(ledger.model_copy(update={"files": others | new}))
 
+    def published(self, assignment: str) -> Published:
+        ledger = self.ledger()
+        return Published(files=ledger.files if ledger else {}, assignment=assignment)
+
     def check_ours(self, names: Iterable[str]) -> None:
         ledger = self.ledger()
         known = ledger.files if ledger else {}
         for path in (self.path / name for name in names):
             if path.exists() and not (path.is_file() and file_digest(path) in known.get(path.name, ())):
+                if ledger is None and self.study.exists():
+                    raise InputError(
+                        f"{self.path} lacks the hidden folder {OWN_FOLDER}, which `cp *` leaves out, so mpsearch "
+                        f"cannot tell whether {path} was edited. Copy that folder too, or choose another --out."
+                    )
                 what = "was edited since mpsearch wrote it" if path.name in known else "was not written by mpsearch"
                 raise InputError(f"{path} {what}, and will not be overwritten. Move it, or choose another --out.")
 
@@ -119,6 +137,15 @@ class OutputFolder:
             ) from None
         for leftover in self.path.glob(f"{STAGING_PREFIX}*"):
             shutil.rmtree(leftover, ignore_errors=True)
+
+    def _recover(self, identity: Identity, published: Published) -> None:
+        """Writes the ledger again, and puts the measured engine back among the study's engines."""
+        self._write(Ledger(identity=identity, files=published.files))
+        self.check_ours(RESULTS)
+        for name in (ENGINE, ENGINE_LAYERS):
+            if (self.path / name).exists():
+                with staged(self.engines / published.assignment) as staging:
+                    shutil.copyfile(self.path / name, staging / name)
 
     def _adopt(self, identity: Identity, storage: str | None) -> None:
         if (ledger := self.ledger()) and self._is_used():

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpsearch.analysis.decisions import DecisionWatcher
 from mpsearch.analysis.examiner import Examiner
-from mpsearch.analysis.guards import guarded_nodes
+from mpsearch.analysis.guards import Guards
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes
 from mpsearch.backends.cards import find_card
 from mpsearch.backends.choice import Selection
 from mpsearch.backends.cost import Cost, roofline, share_cost
+from mpsearch.backends.refusals import refused_nodes
 from mpsearch.backends.runtime import RuntimeSettings
 from mpsearch.data.samples import Samples
 from mpsearch.model.graph import Model
@@ -19,9 +21,11 @@ from mpsearch.model.layers import from_layers
 from mpsearch.model.pins import resolve_pins
 from mpsearch.model.work import measure_work
 from mpsearch.pipeline.bench import reference_source
+from mpsearch.pipeline.observation import Observer
 from mpsearch.records.assignment import Mask, Precision
 from mpsearch.records.errors import InputError
 from mpsearch.records.findings import Profile
+from mpsearch.records.front import Origin
 from mpsearch.records.manifest import Manifest
 from mpsearch.records.options import Options
 from mpsearch.records.progress import Progress
@@ -38,8 +42,10 @@ class Setup:
     validation: Reference | None
     examiner: Examiner | None
     """None if the model does not run on the CPU."""
-    earlier: Mask | None
-    """The answer of `--from-manifest`."""
+    earlier: Sequence[tuple[Mask, Origin]]
+    """The answers of other searches, which this one tries too."""
+    warnings: tuple[str, ...]
+    """What the samples and their variants do not cover."""
 
     def profile(self) -> Profile:
         seen, work = self.reference.peaks, self.problem.work
@@ -69,14 +75,21 @@ def prepare(
     progress: Progress,
 ) -> Setup:
     pinned, forced = resolve_pins(model, options.fp32, options.fp16)
-    held = {position: reason for position, reason in guarded_nodes(model).items() if not forced[position]}
-    held |= dict.fromkeys(np.flatnonzero(pinned).tolist(), "pinned by --fp32")
-    earlier = from_layers(model, Manifest.load(options.from_manifest).layers).fp16 if options.from_manifest else None
+    earlier = [from_layers(model, Manifest.load(path).layers).fp16 for path in filter(None, [options.from_manifest])]
+    guards = Guards(model, comparer.metrics)
+    decisions = DecisionWatcher(model, guards)
     with reference_source(model, selection, settings) as (run, on_cpu):
-        reference = make_reference(model, run, samples.search, progress)
+        reference = make_reference(model, run, samples.search, progress, decisions.observe)
         unseen = make_reference(model, run, validation, progress) if validation else None
+        seen = Observer(model, run, on_cpu, options.custom_ops).observe(
+            reference, comparer, samples.shapes, headroom=options.headroom, pad=True
+        )
         work = measure_work(model, observed_shapes(run, samples.timing))
     del run
+    reference, comparer = seen.reference, seen.comparer
+    guarded = decisions.held() | seen.held | guards.held | refused_nodes(model)
+    held = {position: reason for position, reason in guarded.items() if not forced[position]}
+    held |= dict.fromkeys(np.flatnonzero(pinned).tolist(), "pinned by --fp32")
     # With an engine, the card only sets where the cost model starts; measurements then correct it.
     seconds = roofline(model, work, find_card(options.gpu), options.tf32)
     cost = seconds if options.objective == "qps" else share_cost(model, work)
@@ -89,5 +102,6 @@ def prepare(
         reference,
         unseen,
         examiner,
-        earlier,
+        [(fp16, "manifest") for fp16 in earlier],
+        seen.warnings,
     )

@@ -14,13 +14,13 @@ class Result:
     folder: Path
     """Holds manifest.json, mixed.onnx and the other results."""
     verdict: str
-    """The result in a sentence."""
+    """The result, and on further lines what else was checked and what was not."""
     missed: tuple[str, ...]
     """A sentence for each goal that was missed; empty if none was."""
     front: pd.DataFrame
     """The rows of pareto.csv, fastest first."""
     trials: pd.DataFrame
-    """A row per finished trial: the columns of `front`, and `qualifies`, `on_front` and `failure`."""
+    """A row per finished trial: the columns of `front`, and `qualifies`, `objection` and `failure`."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,7 +1,7 @@
 """The stages of a search, in order: baselines, localization, trials, confirmation."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,11 +10,12 @@ import numpy as np
 from mpsearch.analysis.edge import allowed_noise
 from mpsearch.analysis.localize import Localizer, without_emulation
 from mpsearch.pipeline.preparation import Setup
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.findings import Findings
 from mpsearch.records.front import Point, find_origin
 from mpsearch.records.options import Options
 from mpsearch.records.progress import Deadline, OutOfTimeError, Progress
-from mpsearch.search.confirm import confirm
+from mpsearch.search.confirm import Confirmation
 from mpsearch.search.loop import TrialLoop
 from mpsearch.search.measuring import EngineMeter, Meter
 from mpsearch.search.planner import Budget, Planner
@@ -50,18 +51,41 @@ class Search:
             loop.ensure(first, Space(problem).candidate(problem.model.all_fp32(), "fp32"))
             if self._fp32_disagrees():
                 return
+            self._share_unusable_variants()
             self.limit(self.deadline)
             loop.ensure(first, Space(problem).candidate(problem.model.all_fp16(), "all-fp16"))
             findings = self._localize()
             if isinstance(first, EngineMeter):
                 self._run_trials(loop, findings, budget, self.deadline.part(_TRIAL_SHARE))
                 self.limit(self.deadline)
-                if fp32 := find_origin(self.store.points(), "fp32"):
-                    confirm(self.store, first, fp32, self.deadline, self.progress)
+                self._confirm(self.deadline)
             else:
                 # Localization has scored it already, so this takes no time.
                 loop.ensure(first, Space(problem, findings.faults).candidate(findings.answer, "bisection"))
                 self._run_trials(loop, findings, budget, self.deadline)
+
+    def mend(self, assignment: Assignment, refused: Collection[int]) -> None:
+        """Measures `assignment` with the refused nodes in FP32, whatever is left of the budget and the time."""
+        problem, deadline = self.setup.problem, self.deadline.part(None)
+        mended = Assignment.of(assignment.fp16 & ~problem.model.mask(refused))
+        loop = TrialLoop(self.store, problem.goals, 0, self.progress, self.before_finish)
+        self.limit(deadline)
+        with self.store.beating(), suppress(OutOfTimeError):
+            findings = self.store.findings()
+            loop.add(
+                self.meters[0], Space(problem, findings.faults if findings else ()).candidate(mended, "build-check")
+            )
+            self._confirm(deadline)
+
+    def _confirm(self, deadline: Deadline) -> None:
+        if isinstance(first := self.meters[0], EngineMeter) and (fp32 := find_origin(self.store.points(), "fp32")):
+            Confirmation(self.store, first, fp32, self.progress).run(deadline)
+
+    def _share_unusable_variants(self) -> None:
+        fp32 = find_origin(self.store.points(), "fp32")
+        for meter in self.meters:
+            if fp32 and isinstance(meter, EngineMeter):
+                meter.unusable.update(fp32.measurement.scores.unusable)
 
     def _budget(self) -> Budget:
         if self.options.trials:
@@ -94,7 +118,7 @@ class Search:
         """Done once for a study. Other floors than the stored ones cost only a new look for the edge."""
         problem, examiner = self.setup.problem, self.setup.examiner
         if examiner is None:
-            self.store.save(findings := without_emulation(problem))
+            self.store.attributes.save(findings := without_emulation(problem))
             return findings
         self.limit(self.deadline.part(_LOCALIZATION_SHARE))
         localizer = Localizer(problem, examiner, self._allowed_noise(), self.progress)
@@ -102,12 +126,12 @@ class Search:
         def stored() -> bool:
             return bool((found := self.store.findings()) and found.complete)
 
-        self.store.once("localization", stored, lambda: self.store.save(localizer.localize()), self.deadline)
+        self.store.once("localization", stored, lambda: self.store.attributes.save(localizer.localize()), self.deadline)
         saved = self.store.findings()
         assert saved is not None
         examiner.screen = list(saved.screen)
         if saved.floors != problem.goals.floors:
-            self.store.save(saved := localizer.adapt(saved))
+            self.store.attributes.save(saved := localizer.adapt(saved))
         self.limit(self.deadline)
         return saved
 

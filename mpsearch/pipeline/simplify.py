@@ -16,7 +16,7 @@ from mpsearch.pipeline.folder import SIMPLIFIED, SIMPLIFIED_FILES, OutputFolder
 from mpsearch.records.errors import CandidateError, InputError, brief
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Sample
-from mpsearch.similarity import compare
+from mpsearch.similarity.metrics import compare
 
 _SAME = 1 - 1e-4
 """Folding constants reorders FP32 arithmetic, but by far less than FP16 would."""

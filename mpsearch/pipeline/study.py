@@ -1,20 +1,25 @@
 """Names a study by what makes its measurements comparable, and finds or makes it."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from mpsearch.data.samples import show_shapes
 from mpsearch.pipeline.folder import OutputFolder
+from mpsearch.records.assignment import Mask
 from mpsearch.records.errors import InputError
 from mpsearch.records.files import file_digest
+from mpsearch.records.front import pareto_front
 from mpsearch.records.manifest import BuildSettings, DataIdentity, ModelIdentity
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
-from mpsearch.records.study import Description, Identity
+from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, Description, Identity
 from mpsearch.records.user_code import split_reference
+from mpsearch.search.attributes import find_studies
 from mpsearch.search.database import Database, holds_mpsearch_study
-from mpsearch.search.store import Store, describe_studies
+from mpsearch.search.store import Store
 
 _PLAIN_PARTS = (
     *("threshold", "rtol", "atol", "ignore_output", "headroom", "fp32", "fp16", "simplify"),
@@ -31,18 +36,30 @@ def identify_study(
         "samples": f"{data.count} {data.source}, sha256 {data.sha256[:16]}",
         "backend": environment.backend,
         "device": str(environment.gpu),
-        "metric": _metric(options.metric),
         "objective": options.objective,
+        METHOD: CURRENT_METHOD,
     }
     for bound in ("min", "opt", "max"):
         parts[f"{bound} shapes"] = show_shapes({name: getattr(item, bound) for name, item in build.shapes.items()})
-    parts |= {f"metric of {name}": _metric(metric) for name, metric in options.output_metric.items()}
+    parts |= _metric_parts(options)
     for name in _PLAIN_PARTS:
         if (value := getattr(options, name)) != Options.model_fields[name].default:
             parts[name] = json.dumps(sorted(set(value)) if isinstance(value, tuple) else value)
-    if libraries := sorted(path.name for path in (*options.plugins, *options.custom_ops)):
-        parts["libraries"] = ", ".join(libraries)
+    if libraries := sorted((*options.plugins, *options.custom_ops), key=lambda path: path.name):
+        parts["libraries"] = ", ".join(path.name for path in libraries)
+        parts[LIBRARY_CODE] = f"sha256 {file_digest(*filter(None, map(_find_library, libraries)))[:16]}"
     return Identity(parts=parts)
+
+
+def _find_library(path: Path) -> Path | None:
+    """A bare name may be left to the loader's search path."""
+    folders = ("", *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    return next((found for folder in folders if (found := Path(folder, path)).is_file()), None)
+
+
+def _metric_parts(options: Options) -> dict[str, str]:
+    per_output = {f"metric of {name}": _metric(metric) for name, metric in options.output_metric.items()}
+    return {"metric": _metric(options.metric)} | per_output
 
 
 def _metric(text: str) -> str:
@@ -51,25 +68,57 @@ def _metric(text: str) -> str:
     return f"{reference[1]}, sha256 {file_digest(reference[0])[:16]}" if reference else text
 
 
+def require_same_metrics(identity: Identity, options: Options) -> None:
+    """Raises InputError if the options' metrics are not those of the study."""
+    for key, text in _metric_parts(options).items():
+        if identity.parts.get(key) != text:
+            raise InputError(
+                f"The study's {key} is {identity.parts.get(key, 'the default')}, not {text}. Name that one."
+            )
+
+
 @contextmanager
 def open_database(folder: OutputFolder, storage: str | None) -> Iterator[Database]:
-    if storage is None and folder.study.exists() and folder.ledger() is None and not holds_mpsearch_study(folder.study):
+    if storage is None and folder.study.exists() and not holds_mpsearch_study(folder.study) and folder.ledger() is None:
         raise InputError(f"{folder.study} is not an mpsearch study, and will not be touched. Choose another folder.")
     with closing(Database.at_url(storage) if storage else Database.in_file(folder.study)) as database:
         yield database
 
 
+@contextmanager
+def open_study(folder: OutputFolder, storage: str | None) -> Iterator[Store]:
+    """The study whose results are in `folder`. Where a new one goes on from an earlier release's, the new one."""
+    ledger = folder.ledger()
+    if storage is None and not folder.study.is_file():
+        if ledger and ledger.storage:
+            raise InputError(f"The study of {folder.path} is in {ledger.storage}. Pass that as --storage.")
+        raise InputError(f"{folder.path} holds no study. Give a folder that `mpsearch optimize` wrote.")
+    with open_database(folder, storage) as database:
+        studies = find_studies(database)
+        identities = [ledger.identity] if ledger else [item.identity for item in studies.values()]
+        earlier = [identity.predecessor() for identity in identities if identity.is_current]
+        latest = [identity for identity in identities if identity not in earlier]
+        stores = (_store_of(database, studies, identity) for identity in (*latest, *earlier))
+        if len(latest) != 1 or (store := next(filter(None, stores), None)) is None:
+            raise InputError(f"{database.label} does not hold the study of {folder.path}. Run `mpsearch optimize`.")
+        yield store
+
+
+def _store_of(database: Database, studies: Mapping[str, Description], identity: Identity) -> Store | None:
+    return next((Store(database, name, item) for name, item in studies.items() if item.identity == identity), None)
+
+
 def find_study(database: Database, identity: Identity, environment: Environment, new_study: bool) -> Store | None:
-    """The study to join or resume, or None if it is yet to be made. Refuses one that does not compare."""
-    descriptions = describe_studies(database)
-    mine = next((item for item in descriptions if item.identity == identity), None)
+    """The study to resume or join, else its predecessor, else None. Refuses one that does not compare."""
+    studies = find_studies(database)
+    mine = _store_of(database, studies, identity) or _store_of(database, studies, identity.predecessor())
     if mine:
-        theirs, ours = mine.environment.backend_version, environment.backend_version
+        theirs, ours = mine.description.environment.backend_version, environment.backend_version
         if theirs == ours or environment.backend == "emulate":
-            return Store(database, mine)
+            return mine
         differences = [f"{environment.backend} version: {theirs} there, {ours} here"]
-    elif descriptions and not (new_study and database.shared):
-        differences = min((item.identity.differences(identity) for item in descriptions), key=len)
+    elif studies and not (new_study and database.shared):
+        differences = min((item.identity.differences(identity) for item in studies.values()), key=len)
     else:
         return None
     fix = "Choose another --out."
@@ -78,6 +127,14 @@ def find_study(database: Database, identity: Identity, environment: Environment,
             "use another database." if mine else "start a second study with --new-study."
         )
     raise InputError(f"The study in {database.label} is not comparable with this run ({'; '.join(differences)}). {fix}")
+
+
+def earlier_front(database: Database, identity: Identity) -> list[Mask]:
+    """The front of the study that an earlier release made for this run, if the database holds one."""
+    earlier = _store_of(database, find_studies(database), identity.predecessor())
+    if earlier is None or (request := earlier.request()) is None:
+        return []
+    return [point.assignment.fp16 for point in pareto_front(earlier.points(), request.goals)]
 
 
 def create_study(database: Database, description: Description, objective: str) -> Store:

@@ -1,7 +1,6 @@
 """`mpsearch verify`: measures a manifest's assignment again, and holds it to the manifest's goals."""
 
 import logging
-import shutil
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ from pydantic import ValidationError
 from mpsearch.analysis.examiner import score_run
 from mpsearch.analysis.reference import make_reference
 from mpsearch.backends.choice import select_backend
-from mpsearch.backends.engines import EngineBackend
 from mpsearch.backends.runtime import RuntimeSettings
 from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized, within
@@ -20,13 +18,14 @@ from mpsearch.model.layers import from_layers
 from mpsearch.pipeline.apply import load_matching
 from mpsearch.pipeline.bench import reference_source, temporary_backend
 from mpsearch.pipeline.build import with_plugins
+from mpsearch.pipeline.observation import Observer
+from mpsearch.pipeline.recorded import recorded_metric
 from mpsearch.records.errors import CandidateError, InputError
 from mpsearch.records.files import read_text
 from mpsearch.records.manifest import Fingerprint, Manifest
 from mpsearch.records.measurement import Environment, SimilaritySource, Timing
 from mpsearch.records.options import Options
 from mpsearch.records.progress import Progress
-from mpsearch.records.user_code import split_reference
 from mpsearch.similarity import Comparer
 
 log = logging.getLogger(__name__)
@@ -44,24 +43,8 @@ class Verification:
     differences: list[str]
     """From the recorded environment."""
     missed: list[str]
-
-
-def recorded_metric(manifest: Manifest, options: Options) -> Options:
-    """`options` with the manifest's metric and floors. A manifest alone never makes mpsearch run a Python file."""
-    result, settings = manifest.result, manifest.result.metric_settings
-    given = options.model_fields_set
-    metric = options.metric if "metric" in given else result.metric
-    unnamed = [] if "metric" in given else [result.metric]
-    unnamed += [text for name, text in settings.output_metric.items() if name not in options.output_metric]
-    if code := [text for text in unnamed if split_reference(text)]:
-        raise InputError(
-            f"The manifest uses the metric {code[0]}. To run that code, name it with --metric or --output-metric."
-        )
-    recorded = settings.model_dump() | {"min_similarity": result.min_similarity, "output_floor": result.output_floor}
-    update = {key: value for key, value in recorded.items() if key not in given}
-    return options.model_copy(
-        update=update | {"metric": metric, "output_metric": settings.output_metric | options.output_metric}
-    )
+    warnings: tuple[str, ...]
+    """What the samples do not cover."""
 
 
 def verify(
@@ -86,13 +69,16 @@ def verify(
     if selection.environment.backend == "tensorrt" and not all(within(s, manifest.build.shapes) for s in samples):
         raise InputError("Some samples lie outside the manifest's min and max shapes, so the engine cannot run them.")
     settings = RuntimeSettings(manifest.build, options.custom_ops)
-    with reference_source(model, selection, settings) as (run, _):
+    # The recorded sizes of the outputs' parts do not hold for other weights.
+    kinds = manifest.result.output_kinds if identity.sha256 == manifest.model.sha256 else {}
+    with reference_source(model, selection, settings) as (run, on_cpu):
         reference = make_reference(model, run, samples, progress or Progress())
+        seen = Observer(model, run, on_cpu, options.custom_ops).observe(
+            reference, comparer, manifest.build.shapes, kinds=kinds
+        )
+    reference, comparer = seen.reference, seen.comparer
     timing, target = None, manifest.result.target_qps
-    with temporary_backend(model, selection, settings) as backend:
-        if engine_file and isinstance(backend, EngineBackend):
-            backend.engine_file(assignment).parent.mkdir()
-            shutil.copyfile(engine_file, backend.engine_file(assignment))
+    with temporary_backend(model, selection, settings, {assignment: engine_file} if engine_file else {}) as backend:
         try:
             with closing(backend.build(assignment)) as engine:
                 scores = score_run(engine.run, reference, comparer)
@@ -115,6 +101,7 @@ def verify(
         environment=selection.environment,
         differences=recorded.differences(selection.environment),
         missed=missed,
+        warnings=seen.warnings,
     )
 
 

@@ -54,25 +54,32 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder. If the block succeeds, its files replace their namesakes in `folder`."""
+def scratch(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder within `folder`. If the process is killed, the next one to write there removes it."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(folder)
         root = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
         try:
             with filelock.FileLock(root / _LOCK):
-                (staging := root / _FILES).mkdir()
-                yield staging
-                # A model's data file goes before the model that names it.
-                files = sorted(staging.iterdir(), reverse=True)
-                for path in files:
-                    with path.open("rb+") as file:
-                        os.fsync(file.fileno())
-                for path in files:
-                    path.replace(folder / path.name)
+                (root / _FILES).mkdir()
+                yield root / _FILES
         finally:
             shutil.rmtree(root, ignore_errors=True)
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder. If the block succeeds, its files replace their namesakes in `folder`."""
+    with scratch(folder) as staging:
+        yield staging
+        # A model's data file goes before the model that names it.
+        files = sorted(staging.iterdir(), reverse=True)
+        for path in files:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        for path in files:
+            path.replace(folder / path.name)
 
 
 def _remove_abandoned(folder: Path) -> None:

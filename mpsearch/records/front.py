@@ -10,7 +10,17 @@ from mpsearch.records.base import Record
 from mpsearch.records.measurement import Measurement, Scores
 from mpsearch.records.options import ObjectiveName
 
-Origin = Literal["fp32", "all-fp16", "bisection", "manifest", "engine-bisection", "planned", "sampler"]
+Origin = Literal[
+    "fp32",
+    "all-fp16",
+    "bisection",
+    "manifest",
+    "earlier-study",
+    "engine-bisection",
+    "planned",
+    "sampler",
+    "build-check",
+]
 TargetStatus = Literal["met", "missed", "unverified"]
 TIE = 0.005
 """Estimates and shares this close, relatively, count as equal."""
@@ -34,11 +44,17 @@ class Goals(Record):
 
     def shortfalls(self, scores: Scores) -> list[str]:
         """A sentence for each output that is below its floor, margins aside."""
-        return [
-            f"similarity of '{name}' is {score:.6g}, {floor - score:.3g} short of {floor:g}"
-            for name, floor in self.floors.items()
-            if (score := scores.outputs[name].similarity) < floor
-        ]
+        sentences = []
+        for name, floor in self.floors.items():
+            score = scores.outputs[name]
+            where, value = "", score.similarity
+            if value >= floor and score.worst_variant:
+                where, value = f" {score.worst_variant[0]}", score.worst_variant[1]
+            if value < floor:
+                sentences.append(
+                    f"similarity of '{name}'{where} is {value:.6g}, {floor - value:.3g} short of {floor:g}"
+                )
+        return sentences
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,8 @@ class Point:
     """False for a baseline that breaks a pin or a guard, and so cannot be chosen."""
     confirmed: bool = False
     """Its timing is the second one, taken side by side with FP32."""
+    refused: bool = False
+    """It has a node in FP16 that the build check found to be refused."""
 
     @property
     def similarity(self) -> float:
@@ -72,7 +90,20 @@ class Point:
         return self.speed(objective) * (1 - TIE), self.speed(objective)
 
     def qualifies(self, goals: Goals) -> bool:
-        return self.eligible and goals.passes(self.measurement.scores)
+        return self.eligible and not self.refused and goals.passes(self.measurement.scores)
+
+    def objection(self, goals: Goals) -> str | None:
+        """Why it does not qualify, in a few words."""
+        scores = self.measurement.scores
+        objections = {
+            "does not run": scores.failure,
+            "broken": goals.shortfalls(scores),
+            "not safe": not goals.passes(scores),
+            "baseline only": not self.assignment.saturate,
+            "breaks a guard or pin": not self.eligible,
+            "does not build": self.refused,
+        }
+        return next((words for words, applies in objections.items() if applies), None)
 
     def dominates(self, other: "Point", objective: ObjectiveName) -> bool:
         mine, theirs = (self.speed(objective), self.similarity), (other.speed(objective), other.similarity)
@@ -83,11 +114,12 @@ class Point:
 class Choice:
     point: Point
     front: tuple[Point, ...]
-    """Fastest first. It holds the chosen point."""
+    """Fastest first: the whole front, and the chosen point even if it is not on it."""
     target_status: TargetStatus | None
     missed: tuple[str, ...]
     """A sentence for each goal that the point misses."""
     fp16_buys_nothing: bool = False
+    """FP32 is as fast as every point that was compared."""
 
 
 def find_origin(points: Iterable[Point], origin: Origin) -> Point | None:
@@ -134,8 +166,8 @@ def choose(points: Sequence[Point], fp32: Point, goals: Goals) -> Choice:
 
 
 def judge(point: Point, front: Sequence[Point], goals: Goals, *missed: str) -> Choice:
-    """`point` as the choice, whatever picked it. Points that beat it leave the front."""
-    others = [other for other in front if other is not point and not other.dominates(point, goals.objective)]
+    """`point` as the choice, whatever picked it."""
+    others = [other for other in front if other.trial != point.trial]
     ordered = sorted([point, *others], key=lambda p: -p.speed(goals.objective))
     status, timing = _status(point, goals), point.measurement.timing
     if goals.target_qps and timing:

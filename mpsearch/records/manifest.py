@@ -16,6 +16,7 @@ from mpsearch.records.files import file_digest, read_text, write_atomically
 from mpsearch.records.front import TargetStatus
 from mpsearch.records.measurement import Environment, QpsSource, SimilaritySource
 from mpsearch.records.options import ObjectiveName
+from mpsearch.records.outputs import OutputKind
 from mpsearch.records.signature import ShapeRange
 
 FORMAT_VERSION = 1
@@ -71,6 +72,7 @@ class Outcome(Figures):
     trial: int
     metric: str
     metric_settings: MetricSettings = MetricSettings()
+    output_kinds: dict[str, OutputKind] = Field({}, description="What the metric auto takes each output for.")
     min_similarity: float
     output_floor: dict[str, float] = {}
     headroom: float = 2.0
@@ -80,6 +82,10 @@ class Outcome(Figures):
     latency_p50_ms: float | None = None
     latency_p99_ms: float | None = None
     validation_similarity: float | None = Field(None, description="On --validate-data; same source as similarity.")
+    built: bool | None = Field(None, description="Whether TensorRT built the mixed model; null if it was not tried.")
+    builder: str | None = Field(None, description="The TensorRT that was tried, with its version.")
+    variants: tuple[str, ...] = Field((), description="The derived samples that were tried: corners and padding.")
+    warnings: tuple[str, ...] = Field((), description="What was not checked, as the verdict says it.")
     fp32: Figures | None = None
     all_fp16: Figures | None = None
 
@@ -107,6 +113,7 @@ class Manifest(Record):
     build: BuildSettings
     environment: Environment
     saturated_constants: tuple[str, ...]
+    underflowing_constants: tuple[str, ...] = ()
     layers: tuple[Layer, ...]
 
     @classmethod

@@ -24,9 +24,16 @@ class Timing(Record):
 class OutputScore(Record):
     similarity: float
     cautious: float
-    """The similarity expected at worst on unseen data: after the error margin and the headroom test."""
+    """The similarity expected at worst on unseen data: after the error margin, the variants and the headroom test."""
     worst_samples: tuple[tuple[int, float], ...] = ()
     """The index and similarity of the few worst samples."""
+    worst_variant: tuple[str, float] | None = None
+    """The label and similarity of the worst derived sample: a corner of the shapes, or more padding."""
+
+    @property
+    def lowest(self) -> float:
+        """The similarity on the samples and their variants together."""
+        return min(self.similarity, self.worst_variant[1]) if self.worst_variant else self.similarity
 
 
 class Scores(Record):
@@ -36,6 +43,8 @@ class Scores(Record):
     noise: float
     """A smooth squared error on the worst sample, which adds up over independent roundings."""
     failure: str | None = None
+    unusable: dict[str, str] = {}
+    """For an FP32 engine: the variants that it cannot take, by label, each with the cause. No trial runs them."""
 
     @property
     def similarity(self) -> float:

@@ -89,7 +89,7 @@ class Options(BaseModel):
     input_range: NamedLists = ()
     seed: int = Field(0, ge=0, lt=2**32)
 
-    metric: str = "l2"
+    metric: str = "auto"
     threshold: float = Field(0.1, gt=0)
     rtol: float = Field(1e-2, ge=0)
     atol: float = Field(1e-3, ge=0)
@@ -104,6 +104,7 @@ class Options(BaseModel):
     from_manifest: Path | None = None
     trials: int | None = Field(None, ge=1)
     timeout: float | None = Field(None, gt=0)
+    build_check: bool = True
 
     backend: BackendName = "auto"
     gpu: str | None = None
@@ -143,8 +144,20 @@ class Options(BaseModel):
         return self
 
 
+def _without_negations(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Reads `no_tf32 = true`, which is spelled as the flag is, as `tf32 = false`."""
+    result = dict(values)
+    for key in ("tf32", "build_check"):
+        if isinstance(negated := result.get(f"no_{key}"), bool):
+            if result.setdefault(key, not negated) == negated:
+                raise InputError(f"{source}: {key} and no_{key} contradict each other. Keep one.")
+            del result[f"no_{key}"]
+    return result
+
+
 def make_options(values: Mapping[str, Any], source: str = "options") -> Options:
     """Validates `values`; `source` says in an error where they came from."""
+    values = _without_negations(values, source)
     for key in values:
         if key not in Options.model_fields:
             hint = suggestion(key, Options.model_fields) or " See `mpsearch optimize --help`."
@@ -166,8 +179,7 @@ def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError(f"{path} sets a key twice, once with '-' and once with '_'. Keep one.")
-    if isinstance(values.get("no_tf32"), bool):
-        values["tf32"] = not values.pop("no_tf32")
+    values = _without_negations(values, str(path))
 
     def resolve(value: Any) -> Any:
         if isinstance(value, list):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +26,22 @@ class InputSpec:
     """The size of the smallest table that this input indexes."""
     channels: int | None = None
     """The input channels of a convolution that reads it."""
+    padding_id: int | None = None
+    """The value that the graph tests an integer input for, as it does to find padded tokens."""
+    is_added: bool = False
+    """Whether it goes straight into an Add, as a mask of 0 and a large negative number does."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A sample that mpsearch derived from one of the user's, to stand for an input that the samples lack."""
+
+    label: str
+    """Completes "the similarity ...", as "with zero padding" does."""
+    kind: Literal["corner", "padding", "empty row"]
+    sample: Sample
+    finite_only: bool = False
+    """Nobody reads its results, so they need only be finite."""
 
 
 class ShapeRange(Record):

@@ -8,8 +8,12 @@ from mpsearch.records.findings import Profile
 from mpsearch.records.front import Goals
 from mpsearch.records.manifest import BuildSettings, DataIdentity, MetricSettings, ModelIdentity
 from mpsearch.records.measurement import Environment
+from mpsearch.records.outputs import OutputKind
 
 STUDY_FORMAT_VERSION = 1
+METHOD, CURRENT_METHOD = "method", "2"
+"""The part of an identity that rises when candidates are scored in a new way. The first release has none."""
+LIBRARY_CODE = "library code"
 
 
 class Identity(Record):
@@ -21,7 +25,17 @@ class Identity(Record):
     def name(self) -> str:
         return hashlib.sha256(json.dumps(self.parts, sort_keys=True).encode()).hexdigest()[:12]
 
+    @property
+    def is_current(self) -> bool:
+        return self.parts.get(METHOD) == CURRENT_METHOD
+
+    def predecessor(self) -> "Identity":
+        """The identity that the first release gave the same run."""
+        kept = {key: value for key, value in self.parts.items() if key not in (METHOD, LIBRARY_CODE)}
+        return Identity(parts=kept | ({"metric": "l2"} if kept.get("metric") == "auto" else {}))
+
     def differences(self, now: "Identity") -> list[str]:
+        now = now if self.is_current else now.predecessor()
         return [
             f"{key}: {self.parts.get(key, 'default')} there, {now.parts.get(key, 'default')} here"
             for key in self.parts | now.parts
@@ -45,6 +59,11 @@ class Description(Record):
     held: dict[int, str]
     """Why pinned and guarded nodes are FP32, by position."""
     profile: Profile
+    output_kinds: dict[str, OutputKind] = {}
+    variants: tuple[str, ...] = ()
+    """The labels of the derived samples."""
+    warnings: tuple[str, ...] = ()
+    """What the samples and their variants do not cover."""
 
 
 class Request(Record):
@@ -55,3 +74,12 @@ class Request(Record):
     model_path: str
     command: str
     """Reproduces the run. It holds no password."""
+
+
+class Published(Record):
+    """What was last written beside the study, so that a copy of the folder knows its own files."""
+
+    files: dict[str, list[str]]
+    """The hashes of each."""
+    assignment: str
+    """The key of the exported assignment."""

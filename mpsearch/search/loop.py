@@ -1,12 +1,13 @@
 """The trial loop: claim a candidate, measure it, record it. Each device runs the same loop on one study."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mpsearch.records.errors import InputError
 from mpsearch.records.front import Goals, Point, pareto_front
@@ -33,6 +34,10 @@ class TrialLoop:
         trials = self.store.trials()
         if sum(trial.counts for trial in trials) < self.budget and candidate.assignment not in barred(trials):
             self._run(meter, candidate, self.store.claim(candidate, self.budget))
+
+    def add(self, meter: Meter, candidate: Candidate) -> None:
+        """As `ensure`, for a candidate that the budget does not bind."""
+        replace(self, budget=sys.maxsize).ensure(meter, candidate)
 
     def search(self, planner: Planner, meters: Sequence[Meter], deadline: Deadline) -> None:
         """Until the budget or the time is spent, or no candidate is worth a trial."""

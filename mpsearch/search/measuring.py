@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mpsearch.analysis.examiner import Examiner, score_run
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.reference import Reference
 from mpsearch.backends.cost import Cost
-from mpsearch.backends.emulate import estimate
+from mpsearch.backends.emulate import EmulatedEngine, estimate
 from mpsearch.backends.engines import EngineBackend
+from mpsearch.backends.protocol import Engine
 from mpsearch.backends.timing import time_interleaved
 from mpsearch.records.assignment import Assignment, Precision
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Measurement, Scores, SimilaritySource, Timing
-from mpsearch.records.signature import Sample
+from mpsearch.records.signature import Sample, Variant
 from mpsearch.similarity import Comparer
 
 
@@ -37,6 +38,9 @@ class EmulatedMeter:
         scores = self.examiner.full(assignment)
         return _measurement(self.problem, assignment, scores, "emulated", estimate(self.roofline, assignment))
 
+    def build(self, assignment: Assignment) -> Engine:
+        return EmulatedEngine(self.examiner.emulator, assignment, self.roofline)
+
 
 @dataclass(frozen=True)
 class EngineMeter:
@@ -48,20 +52,28 @@ class EngineMeter:
     comparer: Comparer
     timing_sample: Sample
     examiner: Examiner | None
+    unusable: dict[str, str] = field(default_factory=dict)
+    """See `Scores.unusable`. Measuring FP32 adds to it."""
+
+    def build(self, assignment: Assignment) -> Engine:
+        return self.backend.build(assignment)
 
     def measure(self, assignment: Assignment) -> Measurement:
         """A candidate that does not build or run gets similarity 0, its reason, and no timing."""
         try:
             return self.side_by_side([assignment])[0]
         except CandidateError as error:
-            scores = self.comparer.scores({0: self.comparer.broken_row()}, str(error))
-            return _measurement(self.problem, assignment, scores, "measured", None)
+            return self.failed(assignment, error)
+
+    def failed(self, assignment: Assignment, error: CandidateError) -> Measurement:
+        scores = self.comparer.scores({0: self.comparer.broken_row()}, str(error))
+        return _measurement(self.problem, assignment, scores, "measured", None)
 
     def side_by_side(self, assignments: Sequence[Assignment]) -> list[Measurement]:
         """Each on every sample, and timed in turns. Raises CandidateError if any does not build or run."""
         with ExitStack() as stack:
             engines = [stack.enter_context(closing(self.backend.build(assignment))) for assignment in assignments]
-            scores = [score_run(engine.run, self.reference, self.comparer) for engine in engines]
+            scores = list(map(self._score, assignments, engines))
             timings = time_interleaved([engine.timer(self.timing_sample) for engine in engines])
         if self.examiner:
             scores = list(map(self.examiner.with_headroom, assignments, scores))
@@ -69,6 +81,25 @@ class EngineMeter:
             _measurement(self.problem, assignment, score, "measured", timing)
             for assignment, score, timing in zip(assignments, scores, timings, strict=True)
         ]
+
+    def _score(self, assignment: Assignment, engine: Engine) -> Scores:
+        if assignment.fp16.any():
+            return score_run(engine.run, self.reference, self.comparer, self.unusable)
+        for index, variant in self.reference.variants.items():
+            if variant.label not in self.unusable and (problem := self._problem_with(engine, index, variant)):
+                self.unusable[variant.label] = problem
+        scores = score_run(engine.run, self.reference, self.comparer, self.unusable)
+        return scores.model_copy(update={"unusable": dict(self.unusable)})
+
+    def _problem_with(self, fp32: Engine, index: int, variant: Variant) -> str | None:
+        """Why a variant says nothing about FP16 on this engine. A wrong result at a declared shape still counts."""
+        try:
+            row = self.reference.compare(self.comparer, index, fp32.run(variant.sample))
+        except CandidateError as error:
+            return f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
+        if variant.kind != "corner" and not self.problem.goals.passes(self.comparer.scores({0: row})):
+            return "even the FP32 engine differs from the reference on it"
+        return None
 
 
 Meter = EmulatedMeter | EngineMeter

@@ -42,9 +42,9 @@ class Planner:
         budget: Budget,
         seed: int,
         allowed_noise: float,
-        earlier: Mask | None = None,
+        earlier: Sequence[tuple[Mask, Origin]] = (),
     ) -> None:
-        """`measured` says that trials are engine builds; `earlier` is the answer of another search."""
+        """`measured` says that trials are engine builds; `earlier` holds the answers of other searches."""
         self._problem, self._findings, self._examiner, self._measured = problem, findings, examiner, measured
         self._budget, self._seed, self._allowed_noise, self._earlier = budget, seed, allowed_noise, earlier
         self._space = Space(problem, findings.faults)
@@ -84,8 +84,8 @@ class Planner:
         yield self._problem.model.all_fp32(), "fp32"
         yield self._problem.model.all_fp16(), "all-fp16"
         yield self._findings.answer, "bisection"
-        if self._earlier is not None:
-            yield Assignment.of(self._problem.legal(self._earlier)), "manifest"
+        for fp16, origin in self._earlier:
+            yield Assignment.of(self._problem.legal(fp16)), origin
         # Where the cost model sees no gain, the device may still disagree.
         if self._findings.answer.fp16.sum() * 2 < self._findings.in_range.fp16.sum():
             widest = self._findings.in_range.fp16.copy()

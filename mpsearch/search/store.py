@@ -14,29 +14,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import optuna
 from optuna.distributions import BaseDistribution
 from optuna.exceptions import DuplicatedStudyError, UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, TrialState
-from pydantic import BaseModel
 
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.errors import InputError, MpsearchError
+from mpsearch.records.checks import Checks
+from mpsearch.records.errors import MpsearchError
 from mpsearch.records.files import writing
 from mpsearch.records.findings import Findings
 from mpsearch.records.front import Goals, Origin, Point
 from mpsearch.records.measurement import Measurement
 from mpsearch.records.progress import Deadline
-from mpsearch.records.study import STUDY_FORMAT_VERSION, Description, Request
+from mpsearch.records.study import Description, Published, Request
+from mpsearch.search.attributes import StudyAttributes
 from mpsearch.search.database import Database
 
 HEARTBEAT_SECONDS, GRACE_SECONDS = 2.0, 20.0
 _HEARTBEAT, _VALUES, _CONSTRAINT = "mpsearch:heartbeat", "mpsearch:values", "constraints:error over the allowance"
 Status = Literal["running", "measured", "failed", "lost", "dropped"]
 """`failed` did not build or run. `lost` died with its worker. `dropped` was given up, and counts for nothing."""
-R = TypeVar("R", bound=BaseModel)
 log = logging.getLogger(__name__)
 
 
@@ -71,27 +71,12 @@ def barred(trials: Sequence[Trial]) -> set[Assignment | None]:
     return {trial.assignment for trial in trials if trial.counts or deaths[trial.assignment] > 1}
 
 
-def describe_studies(database: Database) -> list[Description]:
-    """The mpsearch studies in a database."""
-    descriptions = []
-    for study in database.retry(database.storage.get_all_studies):
-        if stored := study.system_attrs.get("mpsearch:description"):
-            if stored["format_version"] > STUDY_FORMAT_VERSION:
-                raise InputError(
-                    f"The study in {database.label} has format version {stored['format_version']}, and this mpsearch "
-                    f"reads up to {STUDY_FORMAT_VERSION}. Upgrade mpsearch."
-                )
-            descriptions.append(Description.model_validate(stored))
-    return descriptions
-
-
 class Store:
-    def __init__(self, database: Database, description: Description) -> None:
+    def __init__(self, database: Database, name: str, description: Description) -> None:
         self.database, self.description = database, description
+        self.attributes = StudyAttributes(database, name)
         self._storage, self._retry = database.storage, database.retry
-        name = description.identity.name
-        self._study = self._retry(lambda: optuna.load_study(study_name=name, storage=self._storage))
-        self._id = self._retry(lambda: self._storage.get_study_id_from_name(name))
+        self._study, self._id = self.attributes.study, self.attributes.id
         self._finished: dict[int, Trial] = {}
         self._mine: dict[int, int] = {}
         """The storage's id of each trial that this process is running, by number."""
@@ -102,33 +87,30 @@ class Store:
         storage, name = database.storage, description.identity.name
         with suppress(DuplicatedStudyError):
             database.retry(lambda: optuna.create_study(storage=storage, study_name=name, directions=["maximize"] * 2))
-        store = cls(database, description)
-        # What `Study.set_metric_names` writes, without its warning.
-        database.retry(lambda: storage.set_study_system_attr(store._id, "study:metric_names", list(objectives)))
-        store._put("description", description.model_dump(mode="json"))
+        store = cls(database, name, description)
+        store.attributes.name_objectives(list(objectives))
+        store.attributes.save(description)
         return store
 
     def findings(self) -> Findings | None:
-        return self._get("findings", Findings)
+        return self.attributes.record(Findings)
 
     def request(self) -> Request | None:
-        return self._get("request", Request)
+        return self.attributes.record(Request)
+
+    def checks(self) -> Checks:
+        return self.attributes.record(Checks) or Checks()
+
+    def published(self) -> Published | None:
+        return self.attributes.record(Published)
 
     def confirmations(self) -> dict[int, Measurement]:
-        stored = self._retry(lambda: self._storage.get_study_system_attrs(self._id)).get("mpsearch:confirmations", {})
+        stored = self.attributes.get("confirmations") or {}
         return {int(number): Measurement.model_validate(item) for number, item in stored.items()}
-
-    def save(self, record: Findings | Request) -> None:
-        self._put(type(record).__name__.lower(), record.model_dump(mode="json"))
 
     def save_confirmations(self, measurements: Mapping[int, Measurement]) -> None:
         merged = {**self.confirmations(), **measurements}
-        self._put("confirmations", {str(number): item.model_dump(mode="json") for number, item in merged.items()})
-
-    def save_note(self, markdown: str) -> None:
-        import optuna_dashboard
-
-        self._retry(lambda: optuna_dashboard.save_note(self._study, markdown))
+        self.attributes.put("confirmations", {str(key): item.model_dump(mode="json") for key, item in merged.items()})
 
     def trials(self) -> list[Trial]:
         trials = []
@@ -289,13 +271,6 @@ class Store:
 
     def _frozen(self, *states: TrialState) -> list[FrozenTrial]:
         return self._retry(lambda: self._storage.get_all_trials(self._id, deepcopy=False, states=states or None))
-
-    def _get(self, key: str, kind: type[R]) -> R | None:
-        stored = self._retry(lambda: self._storage.get_study_system_attrs(self._id)).get(f"mpsearch:{key}")
-        return None if stored is None else kind.model_validate(stored)
-
-    def _put(self, key: str, value: Any) -> None:
-        self._retry(lambda: self._storage.set_study_system_attr(self._id, f"mpsearch:{key}", value))
 
 
 def _parse(frozen: FrozenTrial) -> Trial:

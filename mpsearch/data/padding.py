@@ -1,0 +1,186 @@
+"""Finds how a model's inputs are padded, and derives samples with more padding, or none, from a given one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpsearch.data.random import LENGTH_NAME
+from mpsearch.records.assignment import Array
+from mpsearch.records.signature import InputSpec, Sample, Variant
+
+_MASK_NAME = re.compile("mask|pad", re.IGNORECASE)
+_ADDITIVE = -1e4
+"""A mask that is added to scores holds 0, and this or less."""
+_USUAL_ADDITIVE = -1e9
+_LEAST_LENGTH, _AUDIO_LENGTH = 4, 1024
+
+
+@dataclass(frozen=True)
+class MaskInput:
+    """An input that marks padded positions by one value: a mask, or token ids that the graph tests for padding."""
+
+    name: str
+    axis: int
+    padded: float
+
+
+@dataclass(frozen=True)
+class LengthInput:
+    """An input that says how much of another input's axis is used."""
+
+    name: str
+    of: str
+    axis: int
+
+
+class Padding:
+    def __init__(self, specs: Sequence[InputSpec], samples: Sequence[Sample]) -> None:
+        self._specs = specs
+        self.lengths = [found for spec in specs if (found := _as_length(spec, samples))]
+        others = (spec for spec in specs if all(spec.name != length.name for length in self.lengths))
+        self.masks = [mask for spec in others if (mask := _as_mask(spec, [item[spec.name] for item in samples]))]
+
+    def variants(self, sample: Sample) -> Iterator[Variant]:
+        """Ordinary inputs that a few samples seldom hold."""
+        if not self.masks and not self.lengths:
+            if padded := self._zero_padded(sample):
+                yield Variant("with zero padding", "padding", sample | padded)
+            return
+        yield Variant("with all but one position padded", "padding", self._padded_right(sample))
+        if self.masks:
+            yield Variant("with padding on the left", "padding", self._padded_left(sample))
+            yield self._emptied(sample)
+        if min(self._kept_shares(sample)) < 0.5:
+            yield Variant("with no padding", "padding", self.unpadded(sample))
+
+    def unpadded(self, sample: Sample) -> Sample:
+        """The sample with its used positions repeated over the padded ones."""
+        result = dict(sample)
+        for mask in self.masks:
+            kept = np.moveaxis(sample[mask.name] != mask.padded, mask.axis, -1)
+            if len(used := np.flatnonzero(kept.reshape(-1, kept.shape[-1]).all(0))):
+                order = np.resize(used, kept.shape[-1])
+                along = [(mask.name, mask.axis), *self._companions(sample, len(order))]
+                result |= {name: sample[name].take(order, axis) for name, axis in along}
+        for length in self.lengths:
+            size, used_length = sample[length.of].shape[length.axis], int(sample[length.name].min())
+            result[length.of] = sample[length.of].take(np.arange(size) % used_length, length.axis)
+        return self.at_full_length(result)
+
+    def at_full_length(self, sample: Sample) -> Sample:
+        """The sample with each length input at the size of its axis."""
+        return sample | {
+            item.name: np.full_like(sample[item.name], sample[item.of].shape[item.axis]) for item in self.lengths
+        }
+
+    def _kept_shares(self, sample: Sample) -> Iterator[float]:
+        yield from (float(np.mean(sample[mask.name] != mask.padded)) for mask in self.masks)
+        yield from (sample[item.name].mean() / sample[item.of].shape[item.axis] for item in self.lengths)
+
+    def _companions(self, sample: Sample, size: int) -> list[tuple[str, int]]:
+        """The other inputs that have an axis of the padded size, each with that axis."""
+        own = {item.name for items in (self.masks, self.lengths) for item in items}
+        shapes = {name: array.shape for name, array in sample.items() if name not in own}
+        return [
+            (name, shape.index(size, 1 if size in shape[1:] else 0)) for name, shape in shapes.items() if size in shape
+        ]
+
+    def _padded_right(self, sample: Sample) -> Sample:
+        result = sample | {item.name: np.ones_like(sample[item.name]) for item in self.lengths}
+        along = [(item.of, item.axis) for item in self.lengths]
+        for mask in self.masks:
+            result[mask.name] = _pad_where(sample[mask.name], mask, _rank(sample[mask.name], mask) > 1)
+            along += self._companions(sample, sample[mask.name].shape[mask.axis])
+        return result | {n: _zeroed_from(sample[n], axis, 1) for n, axis in along if sample[n].dtype.kind == "f"}
+
+    def _padded_left(self, sample: Sample) -> Sample:
+        result = dict(sample)
+        for mask in self.masks:
+            rank = _rank(sample[mask.name], mask)
+            result[mask.name] = _pad_where(sample[mask.name], mask, 2 * rank <= rank.max(mask.axis, keepdims=True))
+        return result
+
+    def _emptied(self, sample: Sample) -> Variant:
+        """A batch whose last row is all padding. If that is its only row, nobody reads the result."""
+        result, several = dict(sample), False
+        for mask in self.masks:
+            result[mask.name] = sample[mask.name].copy()
+            result[mask.name][-1 if mask.axis else ...] = mask.padded
+            several |= mask.axis > 0 and len(sample[mask.name]) > 1
+        return Variant("with a row that is all padding", "empty row", result, finite_only=not several)
+
+    def _zero_padded(self, sample: Sample) -> Sample:
+        """Half of each sequence or image becomes zeros; all but one position, if the sample has such padding."""
+        padded = {}
+        for spec in self._specs:
+            array = sample[spec.name]
+            if array.dtype.kind == "f" and array.any() and (axis := _sequence_axis(spec, array)) is not None:
+                end = array.shape[axis] // 2 if array.take(-1, axis).any() else 1
+                padded[spec.name] = _zeroed_from(array, axis, end)
+        return padded
+
+
+def _rank(array: Array, mask: MaskInput) -> Array:
+    """How many positions are kept up to and including each."""
+    counts: Array = np.cumsum(array != mask.padded, mask.axis)
+    return counts
+
+
+def _pad_where(array: Array, mask: MaskInput, where: Array) -> Array:
+    return np.where(where, np.asarray(mask.padded, array.dtype), array)
+
+
+def _zeroed_from(array: Array, axis: int, start: int) -> Array:
+    result = array.copy()
+    np.moveaxis(result, axis, 0)[start:] = 0
+    return result
+
+
+def _sequence_axis(spec: InputSpec, array: Array) -> int | None:
+    """The axis of time, or of an image's height."""
+    dynamic = [axis for axis, dim in enumerate(spec.dims or ()) if axis and not isinstance(dim, int)]
+    if array.ndim > 2:
+        guesses = [2 if array.shape[1] == spec.channels or array.shape[1] < _LEAST_LENGTH else 1]
+    else:
+        guesses = [] if array.ndim < 2 else [1 if array.shape[1] >= _AUDIO_LENGTH and len(array) == 1 else 0]
+    return next((axis for axis in (*dynamic, *guesses) if array.shape[axis] >= _LEAST_LENGTH), None)
+
+
+def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
+    axes = [axis for axis in range(arrays[0].ndim) if any(array.shape[axis] > 1 for array in arrays)]
+    if not axes or spec.dtype.kind not in "biuf" or (spec.table_rows and spec.padding_id is None):
+        return None
+    named, values = bool(_MASK_NAME.search(spec.name)), set[float]()
+    for array in arrays:
+        values.update(np.unique(array.ravel()[:: array.size // 4096 + 1 | 1])[:3].tolist())
+        if len(values) > 2:
+            break
+    if values == {0, 1}:
+        # PyTorch's key padding masks are the other way round: 1 for padding.
+        first = np.mean([array.take(0, axes[-1]).mean() for array in arrays if array.size])
+        kept = 0 if first < 0.5 and "pad" in spec.name.lower() else 1
+        return MaskInput(spec.name, axes[-1], 1 - kept)
+    if values == {1}:
+        return MaskInput(spec.name, axes[-1], 0)
+    if values == {0} and named:
+        return MaskInput(spec.name, axes[-1], _USUAL_ADDITIVE if spec.is_added else 1)
+    if len(values) == 2 and max(values) == 0 and min(values) <= _ADDITIVE:
+        return MaskInput(spec.name, axes[-1], min(values))
+    return None if spec.padding_id is None else MaskInput(spec.name, axes[-1], spec.padding_id)
+
+
+def _as_length(spec: InputSpec, samples: Sequence[Sample]) -> LengthInput | None:
+    """By its name, or because its largest value is the size of an axis in every sample."""
+    arrays = [sample[spec.name] for sample in samples]
+    if spec.dtype.kind not in "iu" or any(not a.size or a.shape[1:] not in ((), (1,)) or a.min() < 1 for a in arrays):
+        return None
+    longest, named = np.array([array.max() for array in arrays]), LENGTH_NAME.search(spec.name)
+    found = []
+    for name, array in samples[0].items():
+        for axis in range(array.ndim if name != spec.name else 0):
+            spare = np.array([sample[name].shape[axis] for sample in samples]) - longest
+            if (spare >= 0).all() and longest.max() > 1 and (named or (array.ndim > 1 and not spare.any())):
+                found.append((int(spare.sum()), name, axis))
+    return LengthInput(spec.name, *min(found)[1:]) if found else None

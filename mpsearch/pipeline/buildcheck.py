@@ -1,0 +1,158 @@
+"""Checks a model before it is exported: with onnx.checker, and by building it with TensorRT-RTX where installed."""
+
+import importlib.util
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mpsearch.analysis.bisection import descend
+from mpsearch.backends.choice import RTX_RUNTIME
+from mpsearch.backends.isolation import Child, ChildKilledError, ChildSpec, ChildTimeoutError, once_more_if_killed
+from mpsearch.backends.runtime import MODEL_FILE, RuntimeSettings
+from mpsearch.model.graph import Model
+from mpsearch.model.rewrite import write_mixed
+from mpsearch.model.validity import checker_complaint
+from mpsearch.records.assignment import Assignment, Mask
+from mpsearch.records.checks import BuildOutcome, Checks, Refusal
+from mpsearch.records.errors import CandidateError, MpsearchError, brief
+from mpsearch.records.files import scratch
+from mpsearch.records.options import Options
+from mpsearch.records.progress import Deadline, OutOfTimeError, Progress
+from mpsearch.records.study import Description
+
+_MOST_NAMED, _MOST_BISECTION_STEPS = 16, 24
+"""Tries that follow the nodes which the errors name, and then tries of the bisection."""
+Judge = Callable[[Path], str | None]
+"""Gives its complaint about the model in a folder, or None."""
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class BuildCheck:
+    model: Model
+    description: Description
+    folder: Path
+    """Takes the files that are tried."""
+    child: Child | None
+    """None if nothing is built."""
+    progress: Progress
+    skipped: BuildOutcome
+    """What is known without a build."""
+
+    def check(self, assignment: Assignment, checks: Checks) -> BuildOutcome | Refusal:
+        """A refusal is given only if the FP32 model is accepted, and names nodes whose FP32 mends it."""
+        if assignment.key in checks.built:
+            return BuildOutcome(built=True, builder=checks.built[assignment.key])
+        warnings = []
+        if complaint := self._try(_check_file, assignment.fp16):
+            if not (original := self._try(_check_file, self.model.mask())):
+                return self._locate(_check_file, "onnx.checker", assignment.fp16, complaint)
+            warnings.append(f"onnx.checker refuses the original model, and so mixed.onnx too: {_clause(original)}.")
+        outcome = self._build(assignment)
+        if isinstance(outcome, Refusal):
+            return outcome
+        return outcome.model_copy(update={"warnings": (*warnings, *outcome.warnings)})
+
+    def _build(self, assignment: Assignment) -> BuildOutcome | Refusal:
+        if (child := self.child) is None:
+            return self.skipped
+
+        def build(folder: Path) -> str | None:
+            try:
+                once_more_if_killed(lambda: child.request("runtime", "build", folder))
+            except (ChildTimeoutError, ChildKilledError):
+                raise
+            except CandidateError as error:
+                return str(error)
+            return None
+
+        self.progress.stage("Building the winner")
+        started = time.monotonic()
+        try:
+            version = child.request("runtime", "build_environment").backend_version
+            builder = f"TensorRT-RTX {version.removesuffix(' (RTX)')}"
+            if not (complaint := self._try(build, assignment.fp16)):
+                return BuildOutcome(built=True, builder=builder)
+            if original := self._try(build, self.model.mask()) if assignment.fp16.any() else complaint:
+                warning = f"Not built: {builder} refuses the original model too. {_clause(original)}."
+                return BuildOutcome(built=False, builder=builder, warnings=(warning,))
+            return self._locate(build, builder, assignment.fp16, complaint)
+        except OutOfTimeError:
+            return _not_built("the run was interrupted")
+        except MpsearchError as error:
+            return _not_built(_clause(str(error)))
+        finally:
+            log.info("The build check took %.1f s; --no-build-check skips it.", time.monotonic() - started)
+
+    def _try(self, judge: Judge, fp16: Mask) -> str | None:
+        with scratch(self.folder) as work:
+            write_mixed(self.model, Assignment.of(fp16), work / MODEL_FILE)
+            return judge(work)
+
+    def _locate(self, judge: Judge, who: str, refused: Mask, complaint: str) -> Refusal:
+        """Holds the nodes that the errors name. Where they name none, bisects: over op types first, then nodes."""
+        log.info("%s refuses the winner. Looking for the nodes at fault: %s", who, _clause(complaint))
+        model, fp16 = self.model, refused
+        problem: str | None = complaint
+        for _ in range(_MOST_NAMED):
+            if not problem or not (named := _named_nodes(model, problem) & fp16).any():
+                break
+            fp16 = fp16 & ~named
+            problem = self._try(judge, fp16)
+        how = "this node in FP16"
+        if problem:
+            profile = self.description.profile
+            shares = (part / (part.sum() or 1) for part in (profile.multiply_adds, profile.activations))
+            op_types = np.unique([node.op_type for node in model.nodes], return_inverse=True)[1]
+            weight = sum(shares, np.full(len(fp16), 1e-3 / len(fp16)))
+            fp16 = descend(
+                lambda step: not self._try(judge, step), model.mask(), fp16, op_types, weight, _MOST_BISECTION_STEPS
+            )
+            how = "a model with FP16 here, as bisection found"
+        reason = f"build: {who} refuses {how}: {_clause(complaint, 200)}"
+        return Refusal(nodes=tuple(np.flatnonzero(refused & ~fp16).tolist()), reason=reason)
+
+
+@contextmanager
+def open_build_check(
+    model: Model, description: Description, options: Options, folder: Path, deadline: Deadline, progress: Progress
+) -> Iterator[BuildCheck]:
+    environment = description.environment
+    if not description.identity.is_current:
+        skipped = BuildOutcome()
+    elif environment.backend == "tensorrt":
+        skipped = BuildOutcome(built=True, builder=f"TensorRT {environment.backend_version}")
+    elif not options.build_check:
+        skipped = _not_built("--no-build-check was given")
+    elif importlib.util.find_spec("tensorrt_rtx") is None:
+        skipped = _not_built("TensorRT-RTX, which builds without a GPU, is not installed (extra `tensorrt-rtx`)")
+    else:
+        spec = ChildSpec(RTX_RUNTIME, RuntimeSettings(description.build), options.devices[0], options.trial_timeout)
+        with closing(Child(spec)) as child:
+            child.deadline = deadline
+            yield BuildCheck(model, description, folder, child, progress, BuildOutcome())
+        return
+    yield BuildCheck(model, description, folder, None, progress, skipped)
+
+
+def _check_file(folder: Path) -> str | None:
+    return checker_complaint(folder / MODEL_FILE)
+
+
+def _not_built(why: str) -> BuildOutcome:
+    return BuildOutcome(warnings=(f"Not built with TensorRT: {why}.",))
+
+
+def _clause(complaint: str, most: int = 300) -> str:
+    return brief(Exception(complaint), most).removesuffix(".")
+
+
+def _named_nodes(model: Model, complaint: str) -> Mask:
+    """The nodes that a message of TensorRT's parser or of onnx.checker names."""
+    forms = ("node '{}' (", "node name: {})", "Name: {} OpType")
+    return model.mask(node.position for node in model.nodes if any(f.format(node.name) in complaint for f in forms))

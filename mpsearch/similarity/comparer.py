@@ -1,0 +1,116 @@
+"""Applies a job's metrics to all outputs of a sample, and sums up over the samples."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from mpsearch.records.measurement import OutputScore, Scores
+from mpsearch.records.options import Options
+from mpsearch.records.outputs import OutputKind
+from mpsearch.records.signature import Outputs, Sample
+from mpsearch.similarity.goals import make_goals
+from mpsearch.similarity.metrics import AUTO, BROKEN, DEFAULT_FLOORS, Comparison, UserMetric, compare
+from mpsearch.similarity.parts import compare_parts
+from mpsearch.similarity.rows import Ranked, align
+
+LEAST_MARGIN, _MOST_MARGIN, _DEVIATIONS = 1.25, 3.0, 4.0
+"""On unseen data the error may reach its mean plus 4 standard deviations, taken as 1.25 to 3 times the worst seen."""
+Row = dict[str, Comparison]
+
+
+class Comparer:
+    """Applies the options' metrics and floors to the named outputs."""
+
+    def __init__(self, outputs: Sequence[str], options: Options) -> None:
+        self._options = options
+        self.goals = make_goals(outputs, options)
+        self.metrics = {name: options.output_metric.get(name, options.metric) for name in self.goals.floors}
+        self.kinds: dict[str, OutputKind] = {}
+        self._custom = {text: UserMetric(text) for text in set(self.metrics.values()) if text not in DEFAULT_FLOORS}
+        # An output with a looser floor counts for less in the noise.
+        allowed = {name: 1 - floor + 1e-9 for name, floor in self.goals.floors.items()}
+        self._weights = {name: (min(allowed.values()) / share) ** 2 for name, share in allowed.items()}
+
+    @property
+    def automatic(self) -> list[str]:
+        """The outputs that have the default metric."""
+        return [name for name, metric in self.metrics.items() if metric == AUTO]
+
+    def knowing(self, kinds: Mapping[str, OutputKind]) -> Self:
+        """A copy whose default metric knows what the outputs are."""
+        informed = copy.copy(self)
+        informed.kinds = {name: kinds[name] for name in self.automatic if name in kinds}
+        return informed
+
+    def row(
+        self, sample: Sample, reference: Outputs, actual: Outputs, rankings: Mapping[str, Ranked] | None = None
+    ) -> Row:
+        """`rankings` holds what each TopK saw in FP32, by node name."""
+        for node, ranked in (rankings or {}).items():
+            axes = {
+                n: kind.ranking.axis for n, kind in self.kinds.items() if kind.ranking and kind.ranking.node == node
+            }
+            actual = actual | align(ranked, axes, reference, actual)
+        row = {}
+        for name, metric in self.metrics.items():
+            want, got = reference[name], actual[name]
+            if name in self.kinds and want.size and want.shape == got.shape:
+                row[name] = compare_parts(self.kinds[name], want, got)
+            else:
+                row[name] = compare(metric, want, got, self._options)
+            if metric in self._custom and row[name] is not BROKEN:
+                similarity = self._custom[metric](want, got, sample, name)
+                # A task score moves in steps, so a little of the plain error keeps the noise smooth.
+                row[name] = Comparison(similarity, (1 - similarity) ** 2 + 0.01 * row[name].noise)
+        return row
+
+    def finite_row(self, reference: Outputs, actual: Outputs) -> Row:
+        """For a sample whose results nobody reads: they need only be finite where the reference is."""
+        return {
+            name: BROKEN if compare("l2", reference[name], actual[name], self._options) is BROKEN else Comparison(1, 0)
+            for name in self.metrics
+        }
+
+    def broken_row(self) -> Row:
+        return dict.fromkeys(self.metrics, BROKEN)
+
+    def noise(self, row: Row) -> float:
+        return sum(self._weights[name] * comparison.noise for name, comparison in row.items())
+
+    def scores(
+        self, rows: Mapping[int, Row], failure: str | None = None, variants: Mapping[int, str] | None = None
+    ) -> Scores:
+        """Sums up the rows of some samples, given by sample index. `variants` labels those that were derived."""
+        labels = variants or {}
+        outputs = {}
+        for name in self.metrics:
+            given = {index: row[name] for index, row in rows.items() if index not in labels}
+            derived = {labels[index]: row[name] for index, row in rows.items() if index in labels}
+            outputs[name] = _with_variants(given, derived) if derived else summarize(given)
+        return Scores(outputs=outputs, noise=max(map(self.noise, rows.values())), failure=failure)
+
+
+def summarize(comparisons: Mapping[int, Comparison]) -> OutputScore:
+    errors = np.array([1 - item.similarity for item in comparisons.values()] or [0.0])
+    counts = np.array([item.pooled for item in comparisons.values()])
+    if counts.any() and all(item is not BROKEN for item in comparisons.values()):
+        error = float(errors @ counts / counts.sum())
+        bound = LEAST_MARGIN * error
+    else:
+        error = float(errors.max())
+        bound = float(np.clip(errors.mean() + _DEVIATIONS * errors.std(), LEAST_MARGIN * error, _MOST_MARGIN * error))
+    worst = sorted(((index, item.similarity) for index, item in comparisons.items()), key=lambda pair: pair[1])
+    return OutputScore(similarity=1 - error, cautious=max(0.0, 1 - bound), worst_samples=tuple(worst[:3]))
+
+
+def _with_variants(given: Mapping[int, Comparison], derived: Mapping[str, Comparison]) -> OutputScore:
+    """The similarity stays that of the user's samples, and the worst variant lowers what is expected on others."""
+    score = summarize(given)
+    similarity, label = min(
+        (summarize({**given, -1: item}).similarity if item.pooled else item.similarity, label)
+        for label, item in derived.items()
+    )
+    cautious = min(score.cautious, max(0.0, 1 - LEAST_MARGIN * (1 - similarity)))
+    return score.model_copy(update={"cautious": cautious, "worst_variant": (label, similarity)})

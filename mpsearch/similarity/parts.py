@@ -1,0 +1,79 @@
+"""The default metric on one output: the relative L2 error of its worst part, with its fillers set aside."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpsearch.records.assignment import Array, Floats
+from mpsearch.records.outputs import Filler, OutputKind, Part
+from mpsearch.similarity.metrics import BROKEN, Comparison, relative_l2
+
+ALL_BUT_ZERO = 0.01
+"""A part this much smaller than on the median sample is judged against its usual size."""
+_ENDLESS = 1e8
+"""A constant filler of this size stands for infinity, so its exact value does not matter."""
+_STILL_ENDLESS = 1e4
+"""What such a filler must still reach. Many models mask with -1e4 to begin with."""
+
+
+def select(values: Array, part: Part) -> Array:
+    """The part's elements; none if the output has another layout on this sample."""
+    if part.axis is None:
+        return values
+    if part.axis >= values.ndim or values.shape[part.axis] % part.period:
+        return values.ravel()[:0]
+    chosen = np.zeros(part.period, bool)
+    for start, end in part.spans:
+        chosen[start:end] = True
+    return values.compress(np.resize(chosen, values.shape[part.axis]), part.axis)
+
+
+def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:
+    """Where `values` holds a filler, or is not finite."""
+    found: Array = ~np.isfinite(values)
+    for filler in fillers:
+        found = found | (np.abs(values - filler.value) <= filler.tolerance * abs(filler.value))
+    return found
+
+
+def compare_parts(kind: OutputKind, reference: Array, actual: Array) -> Comparison:
+    """For arrays of one shape, with at least one element."""
+    if kind.kind == "labels":
+        return _compare_labels(kind, reference, actual)
+    want, got = np.asarray(reference, float), np.asarray(actual, float)
+    filled, errors = find_fillers(want, kind.fillers), [0.0]
+    if filled.any():
+        fillers = want[filled], got[filled]
+        want, got = np.where(filled, 0, want), np.where(filled, 0, got)
+        errors.append(_filler_error(kind, *fillers, float(np.abs(want).max())))
+    if not np.isfinite(got).all() or not np.isfinite(errors).all():
+        return BROKEN
+    difference = got - want
+    parts = [part for part in kind.parts if part.axis is None or select(filled, part).size]
+    for part in parts if any(part.axis is None for part in parts) else [Part()]:
+        norm = float(np.linalg.norm(select(want, part)))
+        usual = part.typical * np.sqrt(np.count_nonzero(~select(filled, part)))
+        scale = usual if norm < ALL_BUT_ZERO * usual else norm
+        errors.append(float(np.linalg.norm(select(difference, part))) / (max(scale, part.least_norm) or 1))
+    error = min(max(errors), 1.0)
+    return Comparison(1 - error, error**2)
+
+
+def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: float) -> float:
+    """Fillers hide no other error, but they must still be fillers."""
+    endless = np.isinf(want)
+    for filler in kind.fillers:
+        if abs(filler.value) >= _ENDLESS and not filler.tolerance:
+            endless |= want == filler.value
+    if not (got[endless] * np.sign(want[endless]) >= max(_STILL_ENDLESS, 4 * largest_result)).all():
+        return 1.0
+    ordinary = ~endless & ~np.isnan(want)
+    return relative_l2(want[ordinary], got[ordinary])
+
+
+def _compare_labels(kind: OutputKind, reference: Array, actual: Array) -> Comparison:
+    equal = np.asarray(reference == actual)
+    if kind.fillers:
+        equal = equal[~(equal & find_fillers(reference, kind.fillers))]
+    share = float(equal.mean()) if equal.size else 1.0
+    return Comparison(share, (1 - share) ** 2, max(equal.size, 1))
