@@ -102,7 +102,7 @@ class Guards:
             decisions = [*self._guard_back(reads, seen, f"computes {what} of '{user.name}'", floats_only=False)]
             if self._learned.intersection(reads):
                 decisions.append(user)
-            elif any(map(model.is_float, reads)):
+            elif any(user.reads[slot] in reads for slot in user.half_reads) and not bodies(user.proto):
                 self._held.setdefault(user.position, f"computes {what} of '{user.name}'")
             for decision in decisions:
                 self.decisions.setdefault(decision.position, user)

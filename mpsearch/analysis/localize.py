@@ -159,7 +159,10 @@ class Localizer:
     def _rounding_faults(self, kept: Mask) -> list[Fault]:
         model, noise, faults = self._problem.model, self._learned.noise, []
         underflows, labels = self._evidence.underflows, self._examiner.reference.labels
-        where = next((f" {labels[index]}" for index in self._examiner.screen[:1] if index in labels), "")
+        where = next(
+            (f"; the hardest sample is one {labels[index]}" for index in self._examiner.screen[:1] if index in labels),
+            "",
+        )
         for part in connected_parts(model, kept):
             error = math.sqrt(min(noise.predict(self._best | model.mask(part)) - noise.predict(self._best), 1))
             effect = f"FP16 here adds an estimated relative error of {error:.2g}{where}"

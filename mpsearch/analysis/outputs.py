@@ -140,6 +140,10 @@ def _group_scales(arrays: Sequence[Array], axis: int) -> Array:
         if not rest.any():
             break
         members = rest & (most * _SCALE_RATIO >= scale[rest].max())
+        if (rest & ~members).any():
+            # The cut goes into the widest gap, and not through the middle of positions that are alike.
+            steps = np.append(np.sort(scale[members])[::-1], scale[rest & ~members].max())
+            members &= scale >= steps[np.argmax(steps[:-1] / steps[1:])]
         at_an_end = len(spans := _spans(members)) == 1 and (spans[0][0] == 0 or spans[0][1] == size)
         if not number or members.mean() >= _LEAST_SHARE or at_an_end:
             groups[members] = number

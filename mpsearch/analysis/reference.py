@@ -131,6 +131,10 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
     for name in comparer.metrics:
         if _has_nan_or_inf(tensors[name]) and not any(_has_nan_or_inf(item[name]) for item in reference.outputs):
             raise CandidateError(f"'{name}' is not finite")
+    if any(node.op_type in RANDOM for node in model.nodes):
+        again = run(variant.sample)
+        if not all(_same(tensors[name], again[name]) for name in comparer.metrics):
+            raise CandidateError("its outputs are random")
     grown = Reference(
         [*reference.samples, variant.sample],
         [*reference.outputs],

@@ -153,8 +153,13 @@ def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
     if not axes or spec.dtype.kind not in "biuf" or (spec.table_rows and spec.padding_id is None):
         return None
     named, values = bool(_MASK_NAME.search(spec.name)), set[float]()
+    # A short vector of zeros and ones is more likely a list of settings.
+    if not named and (
+        max(a.shape[axes[-1]] for a in arrays) < _LEAST_LENGTH or (arrays[0].ndim < 2 and spec.dtype.kind == "f")
+    ):
+        return None
     for array in arrays:
-        values.update(np.unique(array.ravel()[:: array.size // 4096 + 1 | 1])[:3].tolist())
+        values.update(np.unique(array)[:3].tolist())
         if len(values) > 2:
             break
     if values == {0, 1}:

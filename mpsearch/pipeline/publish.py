@@ -33,7 +33,9 @@ def publish(
     model, points, goals = standing.model, standing.points, standing.request.goals
     manifest = standing.manifest(choice, build, appraisal.warnings)
     verdict = "\n".join(standing.verdict(choice, manifest))
-    missed = (*choice.missed, *build.missed, *appraisal.missed, *standing.failed_validation(choice))
+    for sentence in (rejections := standing.failed_validation(choice)):
+        log.warning(sentence)
+    missed = (*choice.missed, *build.missed, *appraisal.missed, *rejections)
     front = [front_row(point, choice, goals) for point in choice.front]
     validation = standing.checks.validations.get(choice.point.trial)
     report = render_report(
