@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from mpsearch.backends import choice
 from mpsearch.cli.main import app
+from mpsearch.pipeline import buildcheck
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.options import Options
 from tests import cases, lavapipe
@@ -59,6 +60,19 @@ def case(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def build_only_where_asked(monkeypatch):
+    """A build adds a second or two to every search, so a test that wants one names `build_check`."""
+    opened = buildcheck.open_build_check
+
+    def open_if_asked(model, description, options, *rest):
+        asked = options.build_check and "build_check" in options.model_fields_set
+        return opened(model, description, options.model_copy(update={"build_check": asked}), *rest)
+
+    for job in ("optimize", "select"):
+        monkeypatch.setattr(f"mpsearch.pipeline.{job}.open_build_check", open_if_asked)
 
 
 @pytest.fixture

@@ -6,6 +6,10 @@ It runs the mixed file with onnx.reference. The variable STAND_IN holds JSON tha
     sleep       seconds that a build takes
     crash, hang, refuse, corrupt    the name of a node that, in FP16, does that to the build or the outputs
     fused       a tensor whose readers go wrong unless it is an output
+    killed      the name of a node that, in FP16, has the first build killed as if from outside
+    second      the name of a node that, in FP16, crashes an engine that is loaded beside another
+    warming     a factor on its latencies for each engine that was closed beside another
+    longest     the most elements of an input that it takes
     always      an error added even in FP32
     gpu, version, slowdown          what it claims to be, and a factor on its latencies
 
@@ -17,6 +21,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -45,6 +50,8 @@ class StandInRuntime:
         gpu, version = behaviour().get("gpu", "stand-in"), behaviour().get("version", "1")
         return Environment(mpsearch="0", backend="cuda", backend_version=version, gpu=gpu)
 
+    build_environment = environment
+
     def build(self, folder):
         content, how = (folder / MODEL_FILE).read_bytes(), behaviour()
         half = half_nodes(onnx.load_from_string(content))
@@ -55,6 +62,9 @@ class StandInRuntime:
         time.sleep(3600 if how.get("hang") in half else how.get("sleep", 0))
         if how.get("crash") in half:
             os.kill(os.getpid(), signal.SIGSEGV)
+        if how.get("killed") in half and not (marker := Path(how["log"]).with_suffix(".killed")).exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
         if how.get("refuse") in half or how.get("refuse") == "*":
             raise CandidateError(f"no kernel for node '{how['refuse']}'")
         (folder / "partial").write_bytes(content)
@@ -65,8 +75,13 @@ class StandInRuntime:
 
 
 class StandInRunner:
+    loaded = closed_beside_another = 0
+
     def __init__(self, model):
         self.model, self.half, how = model, half_nodes(model), behaviour()
+        if StandInRunner.loaded and how.get("second") in self.half:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        StandInRunner.loaded += 1
         outputs = {info.name.removesuffix("_fp16") for info in model.graph.output}
         nodes = []
         for node in model.graph.node:
@@ -83,6 +98,8 @@ class StandInRunner:
         return Placement(layers=json.dumps({"Layers": sorted(self.half)}))
 
     def run(self, sample):
+        if any(array.size > behaviour().get("longest", np.inf) for array in sample.values()):
+            raise CandidateError("out of memory")
         error = behaviour().get("always", 0)
         return {
             name: value * (1 + error) if error else value for name, value in run_reference(self.model, sample).items()
@@ -91,10 +108,12 @@ class StandInRunner:
     def latencies(self, sample, calls):
         computing = sum(node.op_type not in ("Cast", "Neg") for node in self.model.graph.node)
         seconds = 0.01 * (1 - 0.5 * len(self.half) / computing) * behaviour().get("slowdown", 1)
+        seconds *= behaviour().get("warming", 1) ** StandInRunner.closed_beside_another
         return Latencies((seconds * np.random.default_rng().normal(1, 0.002, calls)).tolist())
 
     def close(self):
-        pass
+        StandInRunner.loaded -= 1
+        StandInRunner.closed_beside_another += StandInRunner.loaded > 0
 
 
 if __name__ == "__main__":

@@ -51,6 +51,19 @@ def test_the_margin_grows_with_the_spread_between_samples():
     assert (even.cautious, uneven.cautious) == pytest.approx((0.995, 0.99))
 
 
+@pytest.mark.parametrize(
+    ("want", "got", "expected"),
+    [
+        ([[0.9], [0.2], [0.6], [0.1]], [[0.8], [0.3], [0.4], [0.1]], 0.75),
+        ([[3.0], [-2.0]], [[-3.0], [-1.0]], 0.5),
+        ([[30.0], [40.0]], [[15.0], [20.0]], 0.5),
+        ([[[[1.0]], [[2.0]]]], [[[[2.0]], [[1.0]]]], 0),
+    ],
+)
+def test_top1_on_a_single_column(want, got, expected):
+    assert score([(want, got)], metric="top1").similarity == expected
+
+
 def test_floors_per_output():
     options = {"min_similarity": 0.9, "output_metric": "b=cosine", "output_floor": ["c=0.5"], "ignore_output": "d"}
     assert Comparer(list("abcd"), make_options(options)).goals.floors == {"a": 0.9, "b": 0.999975, "c": 0.5}

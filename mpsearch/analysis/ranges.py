@@ -78,11 +78,15 @@ class RangeSuspects:
         freed = self._nodes(self.tensors) & ~self._nodes(staying)
         if not freed.any():
             return False
-        examiner = self.examiner
+        examiner, assignment = self.examiner, Assignment.of(self.problem.legal(freed))
+
+        def harmless_on(samples: Iterable[int]) -> bool:
+            scores = examiner.on(assignment, samples, examiner.headroom)
+            return scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD
+
+        likeliest = [*examiner.peak_samples(tensors)[: _MOST_SAMPLES - 1], examiner.screen[0]]
         padded = [index for index, variant in examiner.reference.variants.items() if variant.kind != "corner"]
-        samples = dict.fromkeys([*examiner.peak_samples(tensors)[: _MOST_SAMPLES - 1], examiner.screen[0], *padded])
-        scores = examiner.on(Assignment.of(self.problem.legal(freed)), samples, examiner.headroom)
-        harmless = scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD
+        harmless = harmless_on(likeliest) and (not padded or harmless_on(padded))
         if harmless:
             self.tensors = staying
         return harmless

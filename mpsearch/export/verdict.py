@@ -65,8 +65,8 @@ def exclusions(choice: Choice, points: Sequence[Point], goals: Goals) -> Iterato
     if unsafe := excluded.get("not safe"):
         expected = min(score.cautious for score in unsafe[0].measurement.scores.outputs.values())
         yield (
-            f"Above the floor, but left off the front by the safety margin or the range headroom: {_trials(unsafe)}. "
-            f"On unseen data, trial {unsafe[0].trial} may fall to {expected:.6g}."
+            f"Above the floor on your samples, but left off the front as not safe on others: {_trials(unsafe)}. "
+            f"With the margin, the derived samples and the headroom, trial {unsafe[0].trial} falls to {expected:.6g}."
         )
     if refused := excluded.get("does not build"):
         yield f"Left off the front for an FP16 node that the build check refused: {_trials(refused)}."

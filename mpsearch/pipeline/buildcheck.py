@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -19,7 +20,7 @@ from mpsearch.model.rewrite import write_mixed
 from mpsearch.model.validity import checker_complaint
 from mpsearch.records.assignment import Assignment, Mask
 from mpsearch.records.checks import BuildOutcome, Checks, Refusal
-from mpsearch.records.errors import CandidateError, MpsearchError, brief
+from mpsearch.records.errors import CandidateError, MpsearchError
 from mpsearch.records.files import scratch
 from mpsearch.records.options import Options
 from mpsearch.records.progress import Deadline, OutOfTimeError, Progress
@@ -44,8 +45,8 @@ class BuildCheck:
     skipped: BuildOutcome
     """What is known without a build."""
 
-    def check(self, assignment: Assignment, checks: Checks) -> BuildOutcome | Refusal:
-        """A refusal is given only if the FP32 model is accepted, and names nodes whose FP32 mends it."""
+    def check(self, assignment: Assignment, checks: Checks) -> BuildOutcome | list[Refusal]:
+        """Refusals are given only if the FP32 model is accepted, and name nodes whose FP32 mends it."""
         if assignment.key in checks.built:
             return BuildOutcome(built=True, builder=checks.built[assignment.key])
         warnings = []
@@ -54,11 +55,11 @@ class BuildCheck:
                 return self._locate(_check_file, "onnx.checker", assignment.fp16, complaint)
             warnings.append(f"onnx.checker refuses the original model, and so mixed.onnx too: {_clause(original)}.")
         outcome = self._build(assignment)
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, list):
             return outcome
         return outcome.model_copy(update={"warnings": (*warnings, *outcome.warnings)})
 
-    def _build(self, assignment: Assignment) -> BuildOutcome | Refusal:
+    def _build(self, assignment: Assignment) -> BuildOutcome | list[Refusal]:
         if (child := self.child) is None:
             return self.skipped
 
@@ -94,28 +95,29 @@ class BuildCheck:
             write_mixed(self.model, Assignment.of(fp16), work / MODEL_FILE)
             return judge(work)
 
-    def _locate(self, judge: Judge, who: str, refused: Mask, complaint: str) -> Refusal:
+    def _locate(self, judge: Judge, who: str, fp16: Mask, complaint: str | None) -> list[Refusal]:
         """Holds the nodes that the errors name. Where they name none, bisects: over op types first, then nodes."""
-        log.info("%s refuses the winner. Looking for the nodes at fault: %s", who, _clause(complaint))
-        model, fp16 = self.model, refused
-        problem: str | None = complaint
-        for _ in range(_MOST_NAMED):
-            if not problem or not (named := _named_nodes(model, problem) & fp16).any():
-                break
+        log.info("%s refuses the winner. Looking for the nodes at fault.", who)
+        model, refusals = self.model, []
+
+        def refuse(nodes: Mask, what: str, complaint: str) -> None:
+            reason = f"build: {who} refuses {what}: {_clause(complaint, 200)}"
+            refusals.append(Refusal(nodes=tuple(np.flatnonzero(nodes).tolist()), reason=reason))
+
+        while complaint and len(refusals) < _MOST_NAMED and (named := _named_nodes(model, complaint) & fp16).any():
+            refuse(named, "this node in FP16", complaint)
             fp16 = fp16 & ~named
-            problem = self._try(judge, fp16)
-        how = "this node in FP16"
-        if problem:
+            complaint = self._try(judge, fp16)
+        if complaint:
             profile = self.description.profile
             shares = (part / (part.sum() or 1) for part in (profile.multiply_adds, profile.activations))
-            op_types = np.unique([node.op_type for node in model.nodes], return_inverse=True)[1]
             weight = sum(shares, np.full(len(fp16), 1e-3 / len(fp16)))
-            fp16 = descend(
+            op_types = np.unique([node.op_type for node in model.nodes], return_inverse=True)[1]
+            accepted = descend(
                 lambda step: not self._try(judge, step), model.mask(), fp16, op_types, weight, _MOST_BISECTION_STEPS
             )
-            how = "a model with FP16 here, as bisection found"
-        reason = f"build: {who} refuses {how}: {_clause(complaint, 200)}"
-        return Refusal(nodes=tuple(np.flatnonzero(refused & ~fp16).tolist()), reason=reason)
+            refuse(fp16 & ~accepted, "the model with FP16 in these layers, as bisection found", complaint)
+        return refusals
 
 
 @contextmanager
@@ -149,7 +151,8 @@ def _not_built(why: str) -> BuildOutcome:
 
 
 def _clause(complaint: str, most: int = 300) -> str:
-    return brief(Exception(complaint), most).removesuffix(".")
+    """The start of a message, which has the cause. TensorRT ends with errors about the missing GPU."""
+    return textwrap.shorten(complaint, most, placeholder=" [...]").removesuffix(".")
 
 
 def _named_nodes(model: Model, complaint: str) -> Mask:

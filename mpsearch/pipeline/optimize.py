@@ -189,7 +189,8 @@ def _export(search: Search, request: Request, folder: OutputFolder, warnings: tu
     def standing_with(checks: Checks) -> Standing:
         if checks.refusals:
             store.attributes.save(checks)
-            search.mend(Standing.of(model, store, request, Checks()).choose().point.assignment, checks.refused)
+            front = Standing.of(model, store, request, Checks()).contenders
+            search.mend((point.assignment for point in front), checks.refused)
         return Standing.of(model, store, request, checks)
 
     with open_build_check(

@@ -1,7 +1,8 @@
 """The stages of a search, in order: baselines, localization, trials, confirmation."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -64,17 +65,16 @@ class Search:
                 loop.ensure(first, Space(problem, findings.faults).candidate(findings.answer, "bisection"))
                 self._run_trials(loop, findings, budget, self.deadline)
 
-    def mend(self, assignment: Assignment, refused: Collection[int]) -> None:
-        """Measures `assignment` with the refused nodes in FP32, whatever is left of the budget and the time."""
-        problem, deadline = self.setup.problem, self.deadline.part(None)
-        mended = Assignment.of(assignment.fp16 & ~problem.model.mask(refused))
-        loop = TrialLoop(self.store, problem.goals, 0, self.progress, self.before_finish)
+    def mend(self, assignments: Iterable[Assignment], refused: Collection[int]) -> None:
+        """Measures each assignment with the refused nodes in FP32, whatever is left of the budget and the time."""
+        problem, deadline, findings = self.setup.problem, self.deadline.part(None), self.store.findings()
+        space = Space(problem, findings.faults if findings else ())
+        loop = TrialLoop(self.store, problem.goals, sys.maxsize, self.progress, self.before_finish)
         self.limit(deadline)
         with self.store.beating(), suppress(OutOfTimeError):
-            findings = self.store.findings()
-            loop.add(
-                self.meters[0], Space(problem, findings.faults if findings else ()).candidate(mended, "build-check")
-            )
+            for assignment in assignments:
+                mended = Assignment.of(assignment.fp16 & ~problem.model.mask(refused))
+                loop.ensure(self.meters[0], space.candidate(mended, "build-check"))
             self._confirm(deadline)
 
     def _confirm(self, deadline: Deadline) -> None:

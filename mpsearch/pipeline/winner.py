@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from mpsearch.pipeline.buildcheck import BuildCheck
 from mpsearch.pipeline.standing import Standing
-from mpsearch.records.checks import BuildOutcome, Checks, Refusal
+from mpsearch.records.checks import BuildOutcome, Checks
 from mpsearch.records.front import Choice
 
 _MOST_ROUNDS = 8
@@ -20,8 +20,8 @@ def settle(
         if choice.point.refused:
             return standing, choice, BuildOutcome(built=False)
         outcome = build_check.check(choice.point.assignment, checks)
-        if isinstance(outcome, Refusal):
-            checks = checks.model_copy(update={"refusals": (*checks.refusals, outcome)})
+        if isinstance(outcome, list):
+            checks = checks.model_copy(update={"refusals": (*checks.refusals, *outcome)})
             continue
         if outcome.built and outcome.builder and not outcome.warnings:
             checks = checks.model_copy(update={"built": checks.built | {choice.point.assignment.key: outcome.builder}})

@@ -97,7 +97,7 @@ class Point:
         scores = self.measurement.scores
         objections = {
             "does not run": scores.failure,
-            "broken": goals.shortfalls(scores),
+            "broken": any(scores.outputs[name].similarity < floor for name, floor in goals.floors.items()),
             "not safe": not goals.passes(scores),
             "baseline only": not self.assignment.saturate,
             "breaks a guard or pin": not self.eligible,

@@ -1,13 +1,12 @@
 """The trial loop: claim a candidate, measure it, record it. Each device runs the same loop on one study."""
 
 import logging
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from mpsearch.records.errors import InputError
 from mpsearch.records.front import Goals, Point, pareto_front
@@ -34,10 +33,6 @@ class TrialLoop:
         trials = self.store.trials()
         if sum(trial.counts for trial in trials) < self.budget and candidate.assignment not in barred(trials):
             self._run(meter, candidate, self.store.claim(candidate, self.budget))
-
-    def add(self, meter: Meter, candidate: Candidate) -> None:
-        """As `ensure`, for a candidate that the budget does not bind."""
-        replace(self, budget=sys.maxsize).ensure(meter, candidate)
 
     def search(self, planner: Planner, meters: Sequence[Meter], deadline: Deadline) -> None:
         """Until the budget or the time is spent, or no candidate is worth a trial."""

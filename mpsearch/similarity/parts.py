@@ -49,8 +49,7 @@ def compare_parts(kind: OutputKind, reference: Array, actual: Array) -> Comparis
     if not np.isfinite(got).all() or not np.isfinite(errors).all():
         return BROKEN
     difference = got - want
-    parts = [part for part in kind.parts if part.axis is None or select(filled, part).size]
-    for part in parts if any(part.axis is None for part in parts) else [Part()]:
+    for part in kind.parts or [Part()]:
         norm = float(np.linalg.norm(select(want, part)))
         usual = part.typical * np.sqrt(np.count_nonzero(~select(filled, part)))
         scale = usual if norm < ALL_BUT_ZERO * usual else norm

@@ -4,8 +4,6 @@ import onnx
 import pytest
 
 import mpsearch
-from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, RuntimeSettings
-from mpsearch.backends.tensorrt_build import TensorRtRuntime
 from tests.cases import CASES
 from tests.graphs import worst_error
 
@@ -13,14 +11,15 @@ from tests.graphs import worst_error
 @pytest.mark.parametrize("name", CASES)
 def test_case(case, name, rtx, tmp_path):
     given = case(name)
-    result = mpsearch.optimize(given.model, data=given.data, backend="emulate", objective="fp16-share", trials=8)
+    result = mpsearch.optimize(
+        given.model, data=given.data, backend="emulate", objective="fp16-share", trials=8, build_check=True
+    )
     mixed, outcome = result.folder / "mixed.onnx", result.manifest.result
     onnx.checker.check_model(mixed, full_check=True)
     assert worst_error(given.model, mixed, given.folder / "heldout") <= 0.01
     assert outcome.fp16_mac_share >= given.expect["min_fp16_macs"] - 0.02
     assert (outcome.all_fp16.similarity < 0.99) is given.expect["all_fp16_fails"]
     assert all(layer.reason for layer in result.manifest.layers if layer.precision == "fp32")
-    applied = mpsearch.apply(result.folder / "manifest.json", given.model, tmp_path / MODEL_FILE)
+    applied = mpsearch.apply(result.folder / "manifest.json", given.model, tmp_path / "applied.onnx")
     assert applied.read_bytes() == mixed.read_bytes()
-    TensorRtRuntime(RuntimeSettings(result.manifest.build)).build(tmp_path)
-    assert (tmp_path / ENGINE_FILE).stat().st_size > 1000
+    assert outcome.built and not outcome.warnings

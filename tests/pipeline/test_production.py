@@ -12,6 +12,8 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import onnx
+import optuna
+import pandas as pd
 import pytest
 
 import mpsearch
@@ -174,10 +176,17 @@ def test_a_version_1_study_opens_selects_and_resumes(cli):
     shutil.copytree(V1, "v1")
     Path("out").mkdir()
     shutil.copy(V1 / "study.db", "out")
-    cli("select", "out", "--model", "v1/model.onnx")
+    assert "An earlier release made this study" in cli("select", "out", "--model", "v1/model.onnx").stdout
     assert mpsearch.Manifest.load("out/manifest.json") == mpsearch.Manifest.load(V1 / "manifest.json")
+    before = optuna.load_study(study_name=None, storage=(storage := "sqlite:///out/study.db"))
+    trials, front = before.trials, pd.read_csv("out/pareto.csv")
     resumed = cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out")
-    assert "which has 6 finished trials" in resumed.stderr and "Bisection" not in resumed.stderr
+    assert "which has 6 finished trials" in resumed.stderr and "earlier release made" not in resumed.stdout
+    (name,) = set(optuna.get_all_study_names(storage)) - {before.study_name}
+    new = {trial.user_attrs["assignment"] for trial in optuna.load_study(study_name=name, storage=storage).trials}
+    assert before.trials == trials and {trials[number].user_attrs["assignment"] for number in front["trial"]} <= new
+    assert "Resuming" in cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out").stderr
+    assert json.loads(cli("select", "out", "--json").stdout)["result"]["metric"] == "auto"
 
 
 def test_production_commands_do_not_import_the_search():

@@ -14,13 +14,14 @@ def test_t5(cli, rtx, tmp_path, monkeypatch):
     from scoring import Scorer
 
     assert (
-        "all-FP16, broken" in cli("optimize", "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out").stdout
+        "all-FP16, broken"
+        in cli("optimize", "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out", "--build-check").stdout
     )
     result, unseen = (
         mpsearch.Manifest.load("out/manifest.json").result,
         Scorer(FOLDER).score(tmp_path / "out/mixed.onnx"),
     )
-    assert result.all_fp16.similarity < 0.5
+    assert result.all_fp16.similarity < 0.5 and result.built
     assert unseen.error <= 0.01 and unseen.multiply_adds >= 0.9
     assert result.validation_similarity == pytest.approx(1 - unseen.error, abs=2e-4)
     cli("build", "out/manifest.json", FOLDER / "model.onnx", "-o", "t5.engine")

@@ -9,6 +9,8 @@ import pytest
 
 import mpsearch
 from mpsearch.backends.cpu import CpuSession
+from mpsearch.pipeline.folder import OutputFolder
+from mpsearch.pipeline.study import open_study
 from mpsearch.records.errors import CandidateError
 from tests.graphs import normal, parse, save
 from tests.processes import builds, started, wait_until
@@ -59,7 +61,7 @@ def test_webgpu_fails_what_emulation_passed_so_bisection_goes_on_there(webgpu):
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the child through /proc")
-def test_killing_the_webgpu_child_costs_one_trial(webgpu, case):
+def test_killing_the_webgpu_child_costs_no_trial(webgpu, case):
     given = case("layernorm_overflow")
     arguments = *given.arguments, "--backend=webgpu", "--objective=fp16-share", "--trials=5", "--out=out"
     with started("optimize", *arguments) as process:
@@ -68,7 +70,7 @@ def test_killing_the_webgpu_child_costs_one_trial(webgpu, case):
         os.kill(int(child), signal.SIGKILL)
         assert process.wait(200) == 0, process.read()
     trials = search(given, backend="webgpu", trials=5, out="out").trials
-    assert len(trials) == 5 and trials["failure"].dropna().str.contains("SIGKILL").tolist() == [True]
+    assert len(trials) == 5 and trials["failure"].isna().all()
     assert mpsearch.Manifest.load("out/manifest.json").result.fp16_mac_share > 0.5
 
 
@@ -113,6 +115,52 @@ def test_the_second_measurement_decides_and_drift_is_said(stand_in, case, caplog
         200, rel=0.02
     )
     assert "baseline drifted" in caplog.text
+
+
+CHAIN = "g (float[n] x) => (float[n] y) { [a] p = Tanh(x) [b] q = Sin(p) [c] r = Tanh(q) [d] y = Exp(r) }"
+VECTORS = [{"x": normal(8, seed=seed)} for seed in range(3)]
+
+
+def test_a_child_killed_from_outside_is_retried_once(stand_in):
+    log = stand_in(killed="b")
+    result = mpsearch.optimize(save(CHAIN), data=VECTORS, backend="cuda", trials=2)
+    assert result.manifest.result.fp16_share == 1 and len(builds(log)) == 3
+
+
+def test_a_finalist_that_crashes_when_measured_again_cannot_win(stand_in, cli):
+    stand_in(second="b")
+    result = mpsearch.optimize(save(CHAIN), data=VECTORS, backend="cuda", trials=6, out="out")
+    assert precisions(result)["b"] == "fp32" and "SIGSEGV" in result.trials["failure"][1]
+    assert 1 not in set(result.front["trial"]) and not result.missed
+    assert json.loads(cli("select", "out", "--json").stdout)["result"]["trial"] == result.manifest.result.trial
+
+
+def test_drift_between_groups_of_finalists_is_corrected(stand_in, case):
+    given = case("residual_overflow")
+    stand_in()
+    steady = search(given, trials=9, out="out").trials.set_index("trial")
+    with open_study(OutputFolder(Path("out")), None) as store:
+        store.attributes.put("confirmations", {})
+    stand_in(warming=1.2)
+    front = search(given, trials=9, out="out").front.set_index("trial")
+    assert len(front) > 4 and front["qps"].tolist() == pytest.approx(steady["qps"][front.index].tolist(), rel=0.01)
+
+
+def test_a_corner_that_the_fp32_engine_cannot_run_is_said(stand_in):
+    stand_in(longest=100)
+    text = "g (float[n] x) => (float[1] y) { t = Tanh(x) y = ReduceMax(t) }"
+    result = mpsearch.optimize(save(text), data=VECTORS, max_shapes="x:4000", backend="cuda", trials=2)
+    assert "x:4000 could not be checked: the FP32 engine fails on it: out of memory" in result.verdict
+    assert result.manifest.result.fp16_share == 1 and not result.manifest.result.variants
+
+
+def test_a_rebuilt_plugin_library_does_not_resume_old_measurements(stand_in):
+    arguments = {"data": VECTORS, "backend": "cuda", "trials": 1, "plugins": "plugin.so", "out": "out"}
+    Path("plugin.so").write_bytes(b"first")
+    mpsearch.optimize(save(CHAIN), **arguments)
+    Path("plugin.so").write_bytes(b"second")
+    with pytest.raises(mpsearch.InputError, match="library code: sha256"):
+        mpsearch.optimize("model.onnx", **arguments)
 
 
 def test_an_fp32_model_that_does_not_build_is_said_before_any_search(stand_in, case):
