@@ -1,4 +1,8 @@
-"""Runs the rewrite and the emulator over all of ONNX's node tests with FP32 inputs, and prints the counts."""
+"""Runs the rewrite and the emulator over all of ONNX's node tests with FP32 inputs, and prints the counts.
+
+With --tensorrt, it lists instead the tests that TensorRT-RTX builds in FP32 but not in FP16, beyond the nodes that
+mpsearch/backends/refusals.py knows.
+"""
 
 import sys
 from collections import Counter
@@ -6,7 +10,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.node_cases import cases_with_fp32_inputs, check_case
+from tests.node_cases import cases_with_fp32_inputs, check_case, unknown_refusals
+
+if sys.argv[1:] == ["--tensorrt"]:
+    sys.exit(unknown_refusals(cases_with_fp32_inputs()))
 
 counts = Counter()
 for case in cases_with_fp32_inputs():

@@ -3,18 +3,27 @@
 import tempfile
 import warnings
 import zlib
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 
+from mpsearch.backends.choice import RTX_RUNTIME
 from mpsearch.backends.cpu import PlainSession, as_array
 from mpsearch.backends.emulator import Emulator
+from mpsearch.backends.isolation import Child, ChildSpec
+from mpsearch.backends.refusals import refused_nodes
+from mpsearch.backends.runtime import MODEL_FILE, RuntimeSettings
 from mpsearch.model.kinds import RANDOM
 from mpsearch.model.load import load_model
 from mpsearch.model.protos import all_nodes, clone
+from mpsearch.model.rewrite import write_mixed
 from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import CandidateError
+from mpsearch.records.manifest import BuildSettings
 from tests.graphs import rewritten
 
 
@@ -64,6 +73,43 @@ def check_rewrites(proto, feeds, expected, seed):
             elif not random:
                 np.testing.assert_array_equal(actual[name], want)
     return model, mixed
+
+
+def with_constant_operands(case):
+    """The case's model with every input but the first as a weight, which is how TensorRT wants most of them."""
+    proto = clone(case.model)
+    for info, value in list(zip(proto.graph.input, case.data_sets[0][0], strict=False))[1:]:
+        if isinstance(value, np.ndarray | np.generic):
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), info.name))
+            proto.graph.input.remove(info)
+    return proto
+
+
+def unknown_refusals(cases):
+    """Prints each case that builds in FP32 but not with all unguarded nodes in FP16, and returns how many there are."""
+    counts, spec = Counter(), ChildSpec(RTX_RUNTIME, RuntimeSettings(BuildSettings(shapes={})), time_limit=120)
+    with tempfile.TemporaryDirectory() as name, closing(Child(spec)) as child:
+
+        def complaint(model, fp16):
+            write_mixed(model, Assignment.of(fp16), Path(name, MODEL_FILE))
+            try:
+                return child.request("runtime", "build", Path(name))
+            except CandidateError as error:
+                return str(error)
+
+        for case in cases:
+            for proto in (case.model, with_constant_operands(case)):
+                onnx.save(proto, Path(name, "case.onnx"))
+                model = load_model(Path(name, "case.onnx"))
+                problem = complaint(model, model.flexible & ~model.mask(refused_nodes(model)))
+                if not problem or not complaint(model, model.mask()):
+                    counts["refused only in FP16" if problem else "built"] += 1
+                    print(f"{case.name}: {problem[:300]}\n" if problem else "", end="", flush=True)
+                    break
+            else:
+                counts["refused in FP32 too"] += 1
+    print(dict(counts))
+    return counts["refused only in FP16"]
 
 
 def check_case(case):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpsearch.analysis.reference import Reference, Run, with_variant
+from mpsearch.analysis.reference import Reference, Run, inner_tensors, with_variant
 from mpsearch.data.padding import Padding
 from mpsearch.data.samples import show_shapes
 from mpsearch.data.shapes import Shapes, resized, shapes_of
@@ -30,7 +30,7 @@ MOST_SECONDS = 10.0
 _MOST_ELEMENTS = 1 << 28
 """Of one tensor at a corner, and of all tensors of a run that returns them all."""
 _NOTABLE_GROWTH = 1.5
-_LOOP_NODE_SECONDS = 2e-5
+_LOOP_NODE_SECONDS = 4e-5
 Stretch = tuple[int, int]
 """A size in the sample and at the corner. Axes that agree in both change together."""
 
@@ -73,8 +73,12 @@ class Corners:
             f"size: {str(error).removesuffix('.')}. Add a real sample of that size to --data."
         )
 
-    def _try(self, reference: Reference, base: Sample, shapes: Shapes, flag: str, run: Run) -> Reference:
-        variant = Variant(f"at the shapes {show_shapes(shapes)}", "corner", self._stretched(base, shapes))
+    def _try(
+        self, reference: Reference, base: Sample, shapes: Shapes, flag: str, run: Run, seconds: float = 0.0
+    ) -> Reference:
+        variant = Variant(
+            f"at the shapes {show_shapes(shapes)}", "corner", self._stretched(base, shapes), seconds=seconds
+        )
         try:
             return with_variant(self.model, reference, variant, run, self.comparer)
         except CandidateError as error:
@@ -111,7 +115,7 @@ class Corners:
         shapes, before = _with(own, corner, sizes), reference
         if shapes != own:
             run = self.run if activations.sum() <= _MOST_ELEMENTS else self.open_lean()
-            reference = self._try(reference, base, shapes, "--max-shapes", run)
+            reference = self._try(reference, base, shapes, "--max-shapes", run, seconds)
         if reach < 1:
             tried = reference is not before
             how = (
@@ -141,7 +145,7 @@ class Corners:
     def _only_repeats(self, once: Outputs, twice: Outputs, inputs: list[str]) -> bool:
         """Whether doubling `inputs` doubles every float that depends on them, and changes no value."""
         dependent = reachable(inputs, reversed_links(value_sources(self.model)))
-        if any(node.op_type in ("Loop", "Scan") for node in self.model.nodes) or len(once) <= len(inputs):
+        if not once.keys() >= set(inner_tensors(self.model)):
             return False
         for name, first in once.items():
             second, axes = twice[name], np.flatnonzero(np.not_equal(first.shape, twice[name].shape[: first.ndim]))

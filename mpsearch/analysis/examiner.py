@@ -129,6 +129,11 @@ class Examiner:
     def _row(self, assignment: Assignment, index: int, headroom: float) -> tuple[Row, str | None]:
         if (variant := self.reference.variants.get(index)) and variant.kind == "empty row":
             headroom = 1.0
+        elif variant and variant.seconds and headroom < self.headroom:
+            # A large corner is run once: what passes with headroom gives the same result without.
+            stressed = self._row(assignment, index, self.headroom)
+            if self.comparer.goals.passes(self.comparer.scores({0: stressed[0]}, stressed[1])):
+                return stressed
         if (index, headroom) not in self._rows.get(assignment, ()):
             if assignment.fp16.any():
                 self.deadline.check()

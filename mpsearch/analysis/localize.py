@@ -86,7 +86,8 @@ class Localizer:
         return self._findings(earlier.in_range.fp16, of_range, complete)
 
     def _budget(self, seconds: float, runs_each: int, least: int, most: int) -> int:
-        return int(np.clip(self._problem.runs_in(seconds) // runs_each, least, most))
+        extra = self._examiner.reference.extra_seconds(self._examiner.screen[:2]) / 2
+        return int(np.clip(self._problem.runs_in(seconds, extra) // runs_each, least, most))
 
     def _trimmed(self, fp16: Mask) -> Mask:
         return cheapest(self._problem.cost, fp16, self._problem.forced)

@@ -44,11 +44,11 @@ class Problem:
     def allows(self, fp16: Mask) -> bool:
         return np.array_equal(fp16, self.legal(fp16))
 
-    def runs_in(self, seconds: float) -> int:
-        """About how many emulated runs two cores do in that time.
+    def runs_in(self, seconds: float, extra: float = 0.0) -> int:
+        """About how many emulated runs two cores do in that time, if each takes `extra` seconds more than usual.
 
         Budgets are counted in these and not by the clock, so that a seed gives one result on every machine.
         """
         weights = sum(array.size for array in self.model.constants.values())
         arithmetic = cpu_seconds(self.work.multiply_adds, self.work.activations) + weights * 4e-10
-        return int(seconds / (arithmetic + 2e-5 * self.work.calls.sum() + 1e-3))
+        return int(seconds / (arithmetic + 2e-5 * self.work.calls.sum() + 1e-3 + extra))

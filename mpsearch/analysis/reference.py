@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -53,6 +53,10 @@ class Reference:
     @property
     def labels(self) -> dict[int, str]:
         return {index: variant.label for index, variant in self.variants.items()}
+
+    def extra_seconds(self, indices: Iterable[int]) -> float:
+        """How much longer than ordinary samples these take, by estimate."""
+        return sum(self.variants[index].seconds for index in indices if index in self.variants)
 
     def loudest(self) -> int | None:
         """The user's sample on which the most tensors peak, of those that have no empty input."""

@@ -93,7 +93,9 @@ class Search:
         if isinstance(self.meters[0], EngineMeter):
             return Budget(ENGINE_TRIALS, explicit=False)
         # Planning and storing a trial take about as long as six runs.
-        affordable = self.setup.problem.runs_in(seconds=10) // (len(self.setup.reference.samples) + 6)
+        reference = self.setup.reference
+        runs = len(reference.samples) + 6
+        affordable = self.setup.problem.runs_in(10, reference.extra_seconds(reference.variants) / runs) // runs
         return Budget(int(np.clip(affordable, 14, 40)), explicit=False)
 
     def limit(self, deadline: Deadline) -> None:

@@ -42,6 +42,8 @@ class Variant:
     sample: Sample
     finite_only: bool = False
     """Nobody reads its results, so they need only be finite."""
+    seconds: float = 0.0
+    """For a corner that is larger than the samples: about how long two cores take to emulate it."""
 
 
 class ShapeRange(Record):

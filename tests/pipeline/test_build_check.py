@@ -55,7 +55,7 @@ def test_refused_operators_are_known_without_tensorrt(model, monkeypatch):
 def test_a_refusal_that_is_not_known_is_found_and_mended(model, who, monkeypatch, rtx, cli):
     monkeypatch.setattr(preparation, "refused_nodes", lambda _: {})
     result = mpsearch.optimize(save(model), **SHARE)
-    assert list(kept(result)) == ["refused"] and kept(result)["refused"].startswith(f"build: {who}")
+    assert kept(result)["refused"].startswith(f"build: {who}") and result.manifest.result.fp16_share > 0
     assert result.manifest.result.built and f"TensorRT-RTX {rtx.__version__} builds it." in result.verdict
     assert not result.missed and result.trials["objection"][1] == "does not build"
     cli("build", "out/manifest.json", "model.onnx", "-o", "model.engine")
