@@ -1,11 +1,10 @@
 """Reads what each output is, from the graph and from its FP32 values, for the default metric."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import chdtri
 
+from mpsearch.analysis.parts import SCALE_RATIO, find_parts
 from mpsearch.analysis.pieces import piece_numbers, rankers, rounds_a_float
 from mpsearch.analysis.reference import Reference, Run
 from mpsearch.model.flow import value_sources
@@ -17,17 +16,12 @@ from mpsearch.similarity import rows
 from mpsearch.similarity.parts import find_fillers, select
 
 _MOST_SAMPLES = 32
+_SHAPES_TRACED = 3
+"""Two shapes show how a concatenated output grows, and a third confirms it."""
+_LEAST_ELEMENTS = 8
+"""Fewer may all be small by chance."""
 _MOST_ELEMENTS = 1 << 24
 """Of one output, over the samples that are read."""
-_SCALE_RATIO = 8.0
-"""Values this many times larger than others can hide those others' errors."""
-_CHANCE = 1e-3
-"""With which a position of ordinary size may look small, on the few values that the samples give."""
-_NEGLIGIBLE = 1e-7
-"""Positions this much smaller than the largest are below FP32's own precision."""
-_LEAST_SHARE = 1 / 16
-"""Small positions that are scattered and fewer than this are dead channels of an embedding, and no part."""
-_MOST_PARTS, _MOST_SPANS = 16, 128
 _FILLER_SHARE, _BACKGROUND_SHARE = 0.1, 0.8
 """Of the elements, from which one repeated number, or one label, counts as a filler."""
 _FILLER_TOLERANCE = 0.01
@@ -41,6 +35,7 @@ def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: 
     if not names:
         return {}
     tensors = {**reference.samples[0], **run(reference.samples[0])}
+    pieces = _pieces(model, names, reference, run, tensors)
     sources = value_sources(model) if reference.rankings[0] else {}
     kinds = {}
     for name in names:
@@ -51,7 +46,7 @@ def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: 
             for axis in sorted(range(tensors[name].ndim), key=lambda at: at != _ranked_axis(model, node.name, tensors))
             if rows.fits(tensors[name].shape, axis, ranked)
         )
-        kinds[name] = _read(model, name, reference, tensors).model_copy(update={"ranking": next(candidates, None)})
+        kinds[name] = _read(model, name, reference, pieces[name]).model_copy(update={"ranking": next(candidates, None)})
     return kinds
 
 
@@ -60,12 +55,32 @@ def _ranked_axis(model: Model, name: str, tensors: Outputs) -> int:
     return int(node.attribute("axis", -1) % tensors[node.writes[0]].ndim)
 
 
-def _read(model: Model, name: str, reference: Reference, tensors: Outputs) -> OutputKind:
-    count = min(max(_MOST_ELEMENTS // (tensors[name].size or 1), 4), _MOST_SAMPLES, reference.given)
+def _pieces(
+    model: Model, names: Sequence[str], reference: Reference, run: Run, first: Outputs
+) -> dict[str, list[Array]]:
+    """Each concatenated output's piece numbers, on a few samples that give it different shapes."""
+    found: dict[str, list[Array]] = {name: [] for name in names}
+    wanted = list(names)
+    for index in range(reference.given):
+        outputs = reference.outputs[index]
+        new = [n for n in wanted if outputs[n].size and all(outputs[n].shape != item.shape for item in found[n])]
+        tensors = {**reference.samples[index], **run(reference.samples[index])} if new and index else first
+        for name in new:
+            numbers = piece_numbers(model, name, tensors)
+            if in_pieces := numbers.min() < numbers.max():
+                found[name].append(numbers)
+            if not in_pieces or len(found[name]) == _SHAPES_TRACED:
+                wanted.remove(name)
+    return found
+
+
+def _read(model: Model, name: str, reference: Reference, pieces: Sequence[Array]) -> OutputKind:
+    first = reference.outputs[0][name]
+    count = min(max(_MOST_ELEMENTS // (first.size or 1), 4), _MOST_SAMPLES, reference.given)
     spread = np.linspace(0, reference.given - 1, count).astype(int)
     arrays = [array for index in spread if (array := reference.outputs[index][name]).size]
-    if tensors[name].dtype.kind not in "biuf" or not arrays:
-        return OutputKind(kind="values" if tensors[name].dtype.kind == "f" else "labels")
+    if first.dtype.kind not in "biuf" or not arrays:
+        return OutputKind(kind="values" if first.dtype.kind == "f" else "labels")
     pooled = np.concatenate([array.ravel() for array in arrays])
     levels = pooled.dtype.kind in "iu" and rounds_a_float(model, name) and len(np.unique(pooled)) >= _LEAST_LEVELS
     if pooled.dtype.kind != "f" and not levels:
@@ -76,15 +91,10 @@ def _read(model: Model, name: str, reference: Reference, tensors: Outputs) -> Ou
         fillers += [item for item in _fillers(outputs[name].ravel(), fillers) if abs(item.value) > _peak(pooled, [])]
     filled = [find_fillers(array, fillers) for array in arrays]
     arrays = [np.where(where, 0, array) for array, where in zip(arrays, filled, strict=True)]
-    parts = [Part()]
-    if len({array.ndim for array in arrays}) == 1:
-        pieces = piece_numbers(model, name, tensors) if tensors[name].size else None
-        for axis in range(arrays[0].ndim):
-            sizes = {array.shape[axis] for array in arrays}
-            groupings = [_group_pieces(pieces, axis)] if pieces is not None and axis < pieces.ndim else []
-            groupings += [_group_scales(arrays, axis)] if len(sizes) == 1 and not levels else []
-            parts += [part for groups in groupings for part in _parts(groups, axis, sizes)]
-    measured = (_with_scale(part, arrays, filled, levels) for part in dict.fromkeys(parts))
+    parts = [Part(), *find_parts(arrays, pieces, by_scale=not levels)]
+    corners = [reference.outputs[at][name] for at, variant in reference.variants.items() if variant.kind == "corner"]
+    corners = [np.where(find_fillers(array, fillers), 0, array) for array in corners if not levels]
+    measured = (_within_corners(_with_scale(part, arrays, filled, levels), corners) for part in dict.fromkeys(parts))
     return OutputKind(kind="levels" if levels else "values", parts=tuple(measured), fillers=tuple(fillers))
 
 
@@ -107,66 +117,12 @@ def _fillers(values: Array, known: Sequence[Filler] = ()) -> list[Filler]:
             continue
         near = np.abs(rest.astype(float) - extreme) <= _FILLER_TOLERANCE * abs(extreme)
         exact, others = rest == extreme, _peak(rest[~near], [])
-        apart = near.sum() > 1 and abs(extreme) > max(_SCALE_RATIO * others, 1)
+        apart = near.sum() > 1 and abs(extreme) > max(SCALE_RATIO * others, 1)
         if others and (apart or exact.sum() > max(_FILLER_SHARE * values.size, 4)):
             loose = apart and near.sum() > exact.sum()
             found.append(Filler(value=extreme, tolerance=_FILLER_TOLERANCE * loose))
             rest = rest[~(near if loose else exact)]
     return found
-
-
-def _group_pieces(pieces: Array, axis: int) -> Array:
-    """A number per position along the axis, equal for positions that hold the same pieces."""
-    by_position = np.moveaxis(pieces, axis, 0).reshape(pieces.shape[axis], -1)
-    ends = np.stack([by_position.min(1), by_position.max(1)], 1)
-    groups: Array = np.unique(ends, axis=0, return_inverse=True)[1].ravel()
-    return groups
-
-
-def _group_scales(arrays: Sequence[Array], axis: int) -> Array:
-    """A number per position along the axis, equal for positions of about one scale; -1 for those of no part.
-
-    Positions that hold only fractions share a scale however small they are, as probabilities do.
-    """
-    size, others = arrays[0].shape[axis], tuple(at for at in range(arrays[0].ndim) if at != axis)
-    count = sum(array.size for array in arrays) // size
-    scale = np.sqrt(sum(np.square(array, dtype=float).sum(others) for array in arrays) / np.float64(count))
-    fractions = np.all([(array.min(others) >= 0) & (array.max(others) <= 1) for array in arrays], axis=0)
-    fractions &= scale > 0
-    scale[fractions] = scale[fractions].max(initial=0)
-    most = scale / np.sqrt(chdtri(count, 1 - _CHANCE / size) / count)
-    groups, rest = np.full(size, -1), scale > _NEGLIGIBLE * scale.max()
-    for number in itertools.count():
-        if not rest.any():
-            break
-        members = rest & (most * _SCALE_RATIO >= scale[rest].max())
-        if (rest & ~members).any():
-            # The cut goes into the widest gap, and not through the middle of positions that are alike.
-            steps = np.append(np.sort(scale[members])[::-1], scale[rest & ~members].max())
-            members &= scale >= steps[np.argmax(steps[:-1] / steps[1:])]
-        at_an_end = len(spans := _spans(members)) == 1 and (spans[0][0] == 0 or spans[0][1] == size)
-        if not number or members.mean() >= _LEAST_SHARE or at_an_end:
-            groups[members] = number
-        rest &= ~members
-    return groups
-
-
-def _spans(members: Array) -> tuple[tuple[int, int], ...]:
-    edges = np.flatnonzero(np.diff(members, prepend=False, append=False)).tolist()
-    return tuple(zip(edges[::2], edges[1::2], strict=True))
-
-
-def _parts(groups: Array, axis: int, sizes: set[int]) -> Iterator[Part]:
-    """`sizes` are those that the axis has in the samples. A pattern that repeats also fits an axis that varies."""
-    numbers, size = np.unique(groups[groups >= 0]), len(groups)
-    if not 1 < len(numbers) <= _MOST_PARTS:
-        return
-    divisors = np.flatnonzero(size % np.arange(1, size + 1) == 0) + 1
-    period = next(int(step) for step in divisors if np.array_equal(groups[step:], groups[: size - step]))
-    if sizes == {size} or (period < size and not any(other % period for other in sizes)):
-        for number in numbers:
-            if len(spans := _spans(groups[:period] == number)) <= _MOST_SPANS:
-                yield Part(axis=axis, period=period, spans=spans)
 
 
 def _with_scale(part: Part, arrays: Sequence[Array], filled: Sequence[Array], levels: bool) -> Part:
@@ -180,3 +136,12 @@ def _with_scale(part: Part, arrays: Sequence[Array], filled: Sequence[Array], le
         # Where nothing is found, all scores are tiny, and their errors count against the scores of real finds.
         least = max(item.max(initial=0) for item in values)
     return part.model_copy(update={"typical": float(f"{typical:.3g}"), "least_norm": float(f"{least:.3g}")})
+
+
+def _within_corners(part: Part, corners: Sequence[Array]) -> Part:
+    """A part that shrinks with the shapes, as shares of a long sum do, is not all but zero there."""
+    for values in (select(array, part) for array in corners):
+        size = float(np.sqrt(np.mean(np.square(values, dtype=float)))) if values.size >= _LEAST_ELEMENTS else 0
+        if 0 < SCALE_RATIO * size < part.typical:
+            part = part.model_copy(update={"typical": size, "least_norm": part.least_norm * size / part.typical})
+    return part

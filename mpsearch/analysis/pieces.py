@@ -68,5 +68,7 @@ def rounds_a_float(model: Model, output: str) -> bool:
         name = node.reads[0]
     if node is not None and node.op_type == "QuantizeLinear":
         return True
-    narrow = model.element_size(output) <= 2 or any(step.op_type == "Clip" for step in path)
+    narrow = model.element_size(output) <= 2 or any(
+        step and step.op_type in ("Clip", "Max", "Min") for step in (*path, node)
+    )
     return narrow and node is not None and model.is_float(name)

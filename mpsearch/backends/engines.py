@@ -71,7 +71,7 @@ class EngineBackend:
 
     def __init__(self, model: Model, child: Child, folder: Path) -> None:
         self._model, self.child, self._folder = model, child, folder
-        self._reported: set[str] = set()
+        self._on_cpu: list[str] = []
 
     def engine_file(self, assignment: Assignment) -> Path:
         return self._folder / assignment.key / ENGINE_FILE
@@ -101,15 +101,23 @@ class EngineBackend:
     def close(self) -> None:
         self.child.close()
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the engines built so far did not test."""
+        return (_fallback_warning(self._on_cpu),) if self._on_cpu else ()
+
     def _report_fallbacks(self, placement: Placement) -> None:
         heavy = [name for name, op in placement.on_cpu.items() if kind_of(op.removeprefix("Fused")) is Kind.HEAVY]
-        if new := [name for name in heavy if name not in self._reported]:
-            self._reported.update(new)
-            log.warning(
-                "ONNX Runtime has no GPU kernel for %s, and runs them on the CPU. "
-                "QPS includes that, and the CPU hides FP16 errors.",
-                some(new),
-            )
+        if new := [name for name in heavy if name not in self._on_cpu]:
+            self._on_cpu += new
+            log.warning(_fallback_warning(new))
+
+
+def _fallback_warning(nodes: Sequence[str]) -> str:
+    return (
+        f"ONNX Runtime has no GPU kernel for {some(nodes)}, and runs them on the CPU. "
+        "QPS includes that, and the CPU hides FP16 errors."
+    )
 
 
 def _drop_model(folder: Path) -> None:

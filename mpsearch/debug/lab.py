@@ -15,7 +15,7 @@ from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs, Sample
 from mpsearch.similarity import DEFAULT_FLOORS, Comparer
-from mpsearch.similarity.metrics import compare
+from mpsearch.similarity.metrics import AUTO, compare
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class Lab:
         self._on_cpu, self._backend_for, self._backend = on_cpu, backend_for, backend_for(model)
         # An arg max or a task score means nothing for an inner tensor.
         elementwise = options.metric in DEFAULT_FLOORS and options.metric != "top1"
-        metric, floor = (
-            (options.metric, self.comparer.goals.min_similarity) if elementwise else ("l2", DEFAULT_FLOORS["l2"])
-        )
+        metric = options.metric if elementwise and options.metric != AUTO else "l2"
+        floor = self.comparer.goals.min_similarity if elementwise else DEFAULT_FLOORS["l2"]
         self.inner = options.model_copy(update={"metric": metric, "min_similarity": floor})
         """The options by which inner tensors are judged."""
 

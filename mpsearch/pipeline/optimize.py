@@ -208,6 +208,7 @@ def _export(search: Search, request: Request, folder: OutputFolder, warnings: tu
             appraisal, validation = appraise(engine, setup.reference, setup.validation, setup.comparer, options)
         standing = standing.with_validation(choice, validation)
         store.attributes.save(standing.checks)
+        warnings += search.meters[0].warnings
         result = publish(standing, choice, build, replace(appraisal, warnings=warnings), folder, folder)
         record_in_study(store, folder, choice, result)
     return result

@@ -13,6 +13,9 @@ class Part(Record):
     axis: int | None = Field(None, description="Null for the whole output.")
     period: int = Field(1, ge=1, description="The positions repeat after this many; often the axis's size.")
     spans: tuple[tuple[int, int], ...] = Field((), description="The positions, each span without its end.")
+    growth: tuple[tuple[float, float], ...] = Field(
+        (), description="If given, nothing repeats: each span's ends move by this much per position beyond `period`."
+    )
     typical: float = Field(0.0, description="The root mean square on the median sample.")
     least_norm: float = Field(0.0, description="An error is never divided by a smaller norm.")
 

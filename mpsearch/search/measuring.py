@@ -33,6 +33,7 @@ class EmulatedMeter:
     problem: Problem
     examiner: Examiner
     roofline: Cost
+    warnings: tuple[str, ...] = ()
 
     def measure(self, assignment: Assignment) -> Measurement:
         scores = self.examiner.full(assignment)
@@ -54,6 +55,10 @@ class EngineMeter:
     examiner: Examiner | None
     unusable: dict[str, str] = field(default_factory=dict)
     """See `Scores.unusable`. Measuring FP32 adds to it."""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.backend.warnings
 
     def build(self, assignment: Assignment) -> Engine:
         return self.backend.build(assignment)

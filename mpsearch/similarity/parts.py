@@ -20,12 +20,13 @@ def select(values: Array, part: Part) -> Array:
     """The part's elements; none if the output has another layout on this sample."""
     if part.axis is None:
         return values
-    if part.axis >= values.ndim or values.shape[part.axis] % part.period:
+    if part.axis >= values.ndim or (values.shape[part.axis] % part.period and not part.growth):
         return values.ravel()[:0]
-    chosen = np.zeros(part.period, bool)
-    for start, end in part.spans:
+    size = values.shape[part.axis]
+    chosen = np.zeros(size if part.growth else part.period, bool)
+    for start, end in np.rint(part.spans + np.multiply(part.growth or 0, size - part.period)).clip(0).astype(int):
         chosen[start:end] = True
-    return values.compress(np.resize(chosen, values.shape[part.axis]), part.axis)
+    return values.compress(np.resize(chosen, size), part.axis)
 
 
 def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:

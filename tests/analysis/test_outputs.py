@@ -67,6 +67,13 @@ def test_concatenated_pieces_are_scored_apart(ending, rank, scores, words):
     assert plain(scale(scores, 1.5)) > 0.999
 
 
+@pytest.mark.parametrize("scores", [lambda n: 2 * n, lambda n: 3])
+def test_pieces_along_an_axis_that_varies(scores):
+    text = "g (float[a] boxes, float[b] scores) => (float[c] y) { y = Concat<axis = 0>(boxes, scores) }"
+    judge = Judge(parse(text), [{"boxes": 600 * normal(4 * n), "scores": normal(scores(n))} for n in (5, 7, 9, 20)])
+    assert judge(scale(np.s_[80:], 1.5), index=3) == pytest.approx(0.5)
+
+
 def test_columns_of_another_scale_are_scored_apart_without_a_concat():
     judge = passing_through([normal(50, 6, seed=seed) * [500, 500, 20, 20, 0.1, 0.1] for seed in range(4)])
     assert judge.words == "numbers, in parts along axis 1 (0:2 | 2:4 | 4:6)"

@@ -42,6 +42,12 @@ def test_a_sum_that_overflows_only_at_the_largest_shapes(cli):
     assert "overflow in sum" in cli("debug", *arguments, "--manifest=wrong.json", status=3).stdout
 
 
+def test_an_output_that_shrinks_at_a_corner_is_not_taken_for_all_but_zero():
+    text = """g (float[t,8] x) => (float[t,8] y) <int64[1] time = {0}, float gain = {40}> {
+        e = Exp(x) g = Mul(e, gain) [sum] s = ReduceSum(g, time) [share] y = Div(g, s) }"""
+    assert "sum" in kept(search(text, [{"x": normal(4, 8, seed=seed)} for seed in range(3)], max_shapes="x:4096x8"))
+
+
 def test_a_corner_too_large_to_run_is_bounded_and_said(monkeypatch):
     monkeypatch.setattr(corners, "_MOST_ELEMENTS", 3000)
     result = pooled(max_shapes="x:1x8000x8")

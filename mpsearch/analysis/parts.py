@@ -1,0 +1,100 @@
+"""Splits an output into the parts that are scored apart: its concatenated pieces, and positions of another scale."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.special import chdtri
+
+from mpsearch.records.assignment import Array
+from mpsearch.records.outputs import Part
+
+SCALE_RATIO = 8.0
+"""Values this many times larger than others can hide those others' errors."""
+_CHANCE = 1e-3
+"""With which a position of ordinary size may look small, on the few values that the samples give."""
+_NEGLIGIBLE = 1e-7
+"""Positions this much smaller than the largest are below FP32's own precision."""
+_LEAST_SHARE = 1 / 16
+"""Small positions that are scattered and fewer than this are dead channels of an embedding, and no part."""
+_MOST_PARTS, _MOST_SPANS = 16, 128
+
+
+def find_parts(arrays: Sequence[Array], pieces: Sequence[Array], by_scale: bool) -> Iterator[Part]:
+    """`arrays` are the output's values. `pieces` number its elements by piece, on samples of different shapes."""
+    if len({array.ndim for array in (*arrays, *pieces)}) > 1:
+        return
+    for axis in range(arrays[0].ndim):
+        sizes = {array.shape[axis] for array in arrays}
+        groupings = [_group_pieces(numbers, axis) for numbers in pieces]
+        if groupings:
+            yield from list(_parts(groupings[0], axis, sizes)) or _growing_parts(groupings, axis)
+        if by_scale and len(sizes) == 1:
+            yield from _parts(_group_scales(arrays, axis), axis, sizes)
+
+
+def _growing_parts(groupings: Sequence[Array], axis: int) -> Iterator[Part]:
+    """Pieces along an axis that varies, if their ends move in step with its size."""
+    ends = {len(groups): np.flatnonzero(np.diff(groups, prepend=-1, append=-1)) for groups in groupings}
+    counts = {len(item) - 1 for item in ends.values()}
+    if len(ends) < 2 or len(counts) > 1 or not 1 < counts.pop() <= _MOST_PARTS:
+        return
+    first, second, *others = ends
+    growth = (ends[second] - ends[first]) / (second - first)
+    if all(np.allclose(ends[first] + growth * (size - first), ends[size]) for size in others):
+        for span, moves in zip(*(itertools.pairwise(item.tolist()) for item in (ends[first], growth)), strict=True):
+            yield Part(axis=axis, period=first, spans=(span,), growth=(moves,))
+
+
+def _group_pieces(pieces: Array, axis: int) -> Array:
+    """A number per position along the axis, equal for positions that hold the same pieces."""
+    by_position = np.moveaxis(pieces, axis, 0).reshape(pieces.shape[axis], -1)
+    ends = np.stack([by_position.min(1), by_position.max(1)], 1)
+    groups: Array = np.unique(ends, axis=0, return_inverse=True)[1].ravel()
+    return groups
+
+
+def _group_scales(arrays: Sequence[Array], axis: int) -> Array:
+    """A number per position along the axis, equal for positions of about one scale; -1 for those of no part.
+
+    Positions that hold only fractions share a scale however small they are, as probabilities do.
+    """
+    size, others = arrays[0].shape[axis], tuple(at for at in range(arrays[0].ndim) if at != axis)
+    count = sum(array.size for array in arrays) // size
+    scale = np.sqrt(sum(np.square(array, dtype=float).sum(others) for array in arrays) / np.float64(count))
+    fractions = np.all([(array.min(others) >= 0) & (array.max(others) <= 1) for array in arrays], axis=0)
+    fractions &= scale > 0
+    scale[fractions] = scale[fractions].max(initial=0)
+    most = scale / np.sqrt(chdtri(count, 1 - _CHANCE / size) / count)
+    groups, rest = np.full(size, -1), scale > _NEGLIGIBLE * scale.max()
+    for number in itertools.count():
+        if not rest.any():
+            break
+        members = rest & (most * SCALE_RATIO >= scale[rest].max())
+        if (rest & ~members).any():
+            # The cut goes into the widest gap, and not through the middle of positions that are alike.
+            steps = np.append(np.sort(scale[members])[::-1], scale[rest & ~members].max())
+            members &= scale >= steps[np.argmax(steps[:-1] / steps[1:])]
+        at_an_end = len(spans := _spans(members)) == 1 and (spans[0][0] == 0 or spans[0][1] == size)
+        if not number or members.mean() >= _LEAST_SHARE or at_an_end:
+            groups[members] = number
+        rest &= ~members
+    return groups
+
+
+def _spans(members: Array) -> tuple[tuple[int, int], ...]:
+    edges = np.flatnonzero(np.diff(members, prepend=False, append=False)).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _parts(groups: Array, axis: int, sizes: set[int]) -> Iterator[Part]:
+    """`sizes` are those that the axis has in the samples. A pattern that repeats also fits an axis that varies."""
+    numbers, size = np.unique(groups[groups >= 0]), len(groups)
+    if not 1 < len(numbers) <= _MOST_PARTS:
+        return
+    divisors = np.flatnonzero(size % np.arange(1, size + 1) == 0) + 1
+    period = next(int(step) for step in divisors if np.array_equal(groups[step:], groups[: size - step]))
+    if sizes == {size} or (period < size and not any(other % period for other in sizes)):
+        for number in numbers:
+            if len(spans := _spans(groups[:period] == number)) <= _MOST_SPANS:
+                yield Part(axis=axis, period=period, spans=spans)
