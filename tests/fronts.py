@@ -21,7 +21,9 @@ class Arena:
     """For a folder with model.onnx and search/. The reference point is FP32's speed and the similarity floor."""
 
     def __init__(self, folder, objective):
-        self.options = mpsearch.Options(data=folder / "search", backend="emulate", objective=objective)
+        self.options = mpsearch.Options(
+            data=folder / "search", backend="emulate", objective=objective, build_check=False
+        )
         self.setup = emulated_setup(folder / "model.onnx", self.options)
         self.model = self.setup.problem.model
         self.corner = self.evaluate(self.model.all_fp32())[0], self.setup.problem.goals.min_similarity

@@ -1,18 +1,21 @@
 """Names a study by what makes its measurements comparable, and finds or makes it."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from mpsearch.data.samples import show_shapes
+from mpsearch.backends.choice import Selection
+from mpsearch.data.samples import Samples, show_shapes
 from mpsearch.pipeline.folder import OutputFolder
+from mpsearch.pipeline.preparation import Setup
 from mpsearch.records.assignment import Mask
 from mpsearch.records.errors import InputError
 from mpsearch.records.files import file_digest
 from mpsearch.records.front import pareto_front
-from mpsearch.records.manifest import BuildSettings, DataIdentity, ModelIdentity
+from mpsearch.records.manifest import BuildSettings, DataIdentity, MetricSettings, ModelIdentity
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
 from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, Description, Identity
@@ -25,6 +28,7 @@ _PLAIN_PARTS = (
     *("threshold", "rtol", "atol", "ignore_output", "headroom", "fp32", "fp16", "simplify"),
     *("tf32", "workspace", "optimization_level", "include_transfers"),
 )
+log = logging.getLogger(__name__)
 
 
 def identify_study(
@@ -137,7 +141,58 @@ def earlier_front(database: Database, identity: Identity) -> list[Mask]:
     return [point.assignment.fp16 for point in pareto_front(earlier.points(), request.goals)]
 
 
-def create_study(database: Database, description: Description, objective: str) -> Store:
+def default_folder(model: Path, identity: Identity) -> Path:
+    """Named after the identity; but a folder that an earlier release made for this run is used again."""
+    own, earlier = (Path("studies", f"{model.stem}-{item.name}") for item in (identity, identity.predecessor()))
+    ledger = None if own.exists() else OutputFolder(earlier).ledger()
+    return earlier if ledger and ledger.identity in (identity, identity.predecessor()) else own
+
+
+def describe_study(
+    setup: Setup,
+    identity: Identity,
+    model: ModelIdentity,
+    samples: Samples,
+    build: BuildSettings,
+    selection: Selection,
+    options: Options,
+) -> Description:
+    random = ["The inputs were random. Pass real samples with --data before you trust this."] * (not options.data)
+    return Description(
+        identity=identity,
+        model=model,
+        data=samples.identity,
+        build=build,
+        environment=selection.environment,
+        metric=options.metric,
+        metric_settings=MetricSettings.model_validate(options, from_attributes=True),
+        headroom=options.headroom,
+        batch_size=next((item.opt[0] for item in build.shapes.values() if len(item.opt) > 1), 1),
+        held=setup.problem.held,
+        profile=setup.profile(),
+        output_kinds=setup.comparer.kinds,
+        variants=tuple(setup.reference.labels.values()),
+        warnings=(*random, *setup.warnings),
+    )
+
+
+def resume_or_create(database: Database, found: Store | None, description: Description, objective: str) -> Store:
+    if found:
+        found.attributes.complete_copies()
+        name, finished = found.description.identity.name, len(found.points())
+        if found.description.identity.is_current:
+            log.info("Resuming study %s, which has %d finished trials.", name, finished)
+            return found
+        log.info(
+            "Keeping study %s, which has %d finished trials. An earlier release scored them in another way, so the "
+            "search goes on in a new study beside it, from its front.",
+            name,
+            finished,
+        )
+    return _create(database, description, objective)
+
+
+def _create(database: Database, description: Description, objective: str) -> Store:
     environment = description.environment
     measured = environment.backend != "emulate"
     speed = (

@@ -39,7 +39,7 @@ def main() -> None:
         folder = Path(name)
         size, model, out = write_large_model(folder), folder / "model.onnx", folder / "out"
         for command in (
-            ("optimize", model, "--backend=emulate", "--out", out),
+            ("optimize", model, "--backend=emulate", "--no-build-check", "--out", out),
             ("apply", out / "manifest.json", model, "-o", folder / "mixed.onnx"),
         ):
             took, peak = measured(mpsearch(*command))

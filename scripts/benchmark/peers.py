@@ -1,6 +1,7 @@
 """mpsearch beside its peers on the five real models."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,9 @@ def conversions(name: str, scorer: Scorer) -> Iterator[tuple[str, Path, float | 
     for number, (label, arguments) in enumerate(SEARCHES.items()):
         out = folder / f"mpsearch-{number}"
         shutil.rmtree(out, ignore_errors=True)
-        command = mpsearch("optimize", "--config", ROOT / "studies" / f"{name}.toml", "--out", out, *arguments)
+        command = mpsearch(
+            "optimize", "--config", ROOT / "studies" / f"{name}.toml", "--out", out, "--no-build-check", *arguments
+        )
         yield label, out / "mixed.onnx", timed(command, out.with_suffix(".log"))[1]
     for tool in TOOLS:
         path, record = folder / f"{tool}.onnx", folder / f"{tool}.json"
@@ -48,6 +51,15 @@ def best_known_t5(scorer: Scorer) -> Assignment:
     kept = [node for node in norms if node.op_type in ("Pow", "ReduceMean")]
     kept += [node for op_type in ("Add", "Sqrt") for node in [n for n in norms if n.op_type == op_type][-4:]]
     return Assignment.of(scorer.model.flexible & ~scorer.model.mask(node.position for node in kept))
+
+
+def build_check(name: str) -> str:
+    """What the build check says of the winner for QPS, and how long it takes."""
+    folder = RUNS / name
+    timed(mpsearch("select", folder / "mpsearch-1"), log := folder / "build.log")
+    return " ".join(
+        re.findall(r"^(?:The build check took|TensorRT-RTX|Warning: Not built).*", log.read_text(), re.MULTILINE)
+    )
 
 
 def main(names: list[str]) -> None:
@@ -72,3 +84,4 @@ def main(names: list[str]) -> None:
             gain = (score.qps - fp32) / (fp16 - fp32)
             figures = f"{score.multiply_adds:.1%} | {score.activations:.1%} | {score.qps:,.1f} | {gain:.0%}"
             print(f"| {label} | {verdict} | {figures} | {score.casts} | {took} |", flush=True)
+        print(f"\n{build_check(name)}", flush=True)

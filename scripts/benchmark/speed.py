@@ -28,7 +28,9 @@ def main() -> None:
         cases.write("long_sequence_model", folder, size)
         for objective in ("qps", "fp16-share"):
             arguments = "--data", folder / "search", "--objective", objective, "--out", folder / objective
-            took, peak = measured(mpsearch("optimize", folder / "model.onnx", "--backend=emulate", *arguments))
+            took, peak = measured(
+                mpsearch("optimize", folder / "model.onnx", "--backend=emulate", "--no-build-check", *arguments)
+            )
             growth = took / seconds.setdefault(objective, took)
             print(f"mpsearch, {size} nodes, {objective}: {took:.0f} s ({growth:.1f}x), {peak:.2f} GB", flush=True)
     folder = RUNS / "long-3000"
