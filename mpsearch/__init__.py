@@ -4,9 +4,12 @@ The names in `__all__` are the public API. Every submodule is private and may ch
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
+# Not taken from `typing`, whose import would lengthen the time in which Ctrl-C cannot be handled yet.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from mpsearch.pipeline.apply import apply
     from mpsearch.pipeline.optimize import optimize
     from mpsearch.pipeline.result import Result
@@ -39,7 +42,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module 'mpsearch' has no attribute '{name}'")
     return getattr(importlib.import_module(f"mpsearch.{_HOMES[name]}"), name)

@@ -96,11 +96,14 @@ class RangeSuspects:
         nodes = tuple(np.flatnonzero(self._nodes(cluster)).tolist())
         kind: FaultKind
         if hot := [name for name in cluster if name in peaks]:
-            name = max(hot, key=lambda name: peaks[name].magnitude)
-            near = f"within {self.examiner.headroom:g}x of" if peaks[name].magnitude <= FP16_MAX else "above"
-            where = f" {label}" if (label := self.examiner.reference.labels.get(peaks[name].sample)) else ""
-            kind = "overflow"
-            reason = f"'{name}' reaches {peaks[name].magnitude:.3g}, {near} the FP16 maximum of 65504{where}"
+            headroom, kind = self.examiner.headroom, "overflow"
+            name = max(hot, key=lambda name: peaks[name].on_samples)
+            top, where = peaks[name].on_samples, ""
+            if top * headroom <= FP16_MAX:
+                name = max(hot, key=lambda name: peaks[name].magnitude)
+                top, where = peaks[name].magnitude, f", {self.examiner.reference.labels[peaks[name].sample]}"
+            near = f"within {headroom:g}x of" if top <= FP16_MAX else "above"
+            reason = f"'{name}' reaches {top:.3g}, {near} the FP16 maximum of 65504{where}"
         else:
             kind, reason = "constant_range", f"the constant '{cluster[0]}' {model.out_of_range[cluster[0]]}"
         return Fault(kind=kind, nodes=nodes, reason=f"{kind.replace('_', ' ')}: {reason}")

@@ -31,6 +31,8 @@ class NoCpuReferenceError(InputError):
 class Peak:
     magnitude: float
     sample: int
+    on_samples: float
+    """The largest magnitude without the variants."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,8 @@ def _record(model: Model, reference: Reference, tensors: Outputs) -> None:
     index, peaks, rankings = len(reference.outputs), reference.peaks, {}
     for name, values in tensors.items():
         if values.dtype.kind == "f" and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
-            peaks[name] = Peak(largest, index)
+            before = peaks[name].on_samples if name in peaks else 0.0
+            peaks[name] = Peak(largest, index, before if index in reference.variants else largest)
     for node in _rankers(model):
         if node.reads[0] in tensors and node.writes[0] in tensors:
             given, chosen = tensors[node.reads[0]], tensors[node.writes[0]]

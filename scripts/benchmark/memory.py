@@ -52,7 +52,14 @@ def main() -> None:
         peaks = {}
         for count in (10, 1000):
             np.save(folder / "x.npy", np.random.default_rng(0).standard_normal((count, 1, 3, 96, 96), np.float32))
-            arguments = "--data", folder / "x.npy", "--backend=emulate", "--out", folder / str(count)
+            arguments = (
+                "--data",
+                folder / "x.npy",
+                "--backend=emulate",
+                "--no-build-check",
+                "--out",
+                folder / str(count),
+            )
             peaks[count] = measured(mpsearch("optimize", model, *arguments))[1]
         own = 990 * (3 + 8) * 96 * 96 * 4 / 1e9
         print(f"990 more samples: {peaks[1000] - peaks[10]:.2f} GB more; their inputs and outputs are {own:.2f} GB")

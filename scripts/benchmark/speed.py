@@ -34,5 +34,7 @@ def main() -> None:
             growth = took / seconds.setdefault(objective, took)
             print(f"mpsearch, {size} nodes, {objective}: {took:.0f} s ({growth:.1f}x), {peak:.2f} GB", flush=True)
     folder = RUNS / "long-3000"
+    took = timed(mpsearch("select", folder / "fp16-share"), folder / "build.log")[1]
+    print(f"select with the build check, 3000 nodes: {took:.0f} s", flush=True)
     status, took = timed(peer("autocast-65504", folder, folder / "autocast.onnx"), folder / "autocast.log")
     print(f"AutoCast, 3000 nodes: {took:.0f} s, status {status}; ratio {max(seconds.values()) / took:.2f}")

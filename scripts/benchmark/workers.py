@@ -16,7 +16,7 @@ def trials_per_minute(folder: Path, count: int) -> float:
     """From the first trial's start to the last one's end, localization included."""
     with postgres() as server, ExitStack() as stack:
         arguments = folder / "model.onnx", "--data", folder / "search", "--backend=cuda", "--objective=fp16-share"
-        arguments += f"--trials={TRIALS}", "--storage", server.url
+        arguments += f"--trials={TRIALS}", "--storage", server.url, "--no-build-check"
         workers = [
             stack.enter_context(
                 started("optimize", *arguments, "--out", folder / f"{count}-{n}", module="tests.stand_in")
