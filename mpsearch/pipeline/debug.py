@@ -141,7 +141,8 @@ def _subject(
     if manifest:
         model = load_matching(manifest, path, allow_new_weights=False)[0]
         fp16 = from_layers(model, manifest.layers).fp16
-        options = recorded_metric(manifest, with_recorded_build(options, manifest.build))
+        options = with_recorded_build(options, manifest.build)
+        options = options if "metric" in options.model_fields_set else recorded_metric(manifest, options)
     else:
         model = load_model(path)
         fp16 = model.flexible & (request.precision is Precision.FP16)

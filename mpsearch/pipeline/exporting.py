@@ -26,7 +26,10 @@ def attach_manifest(model: Model, store: Store, request: Request, folder: Output
     beaten = any(other.qualifies(goals) and other.dominates(point, goals.objective) for other in points)
     if point.assignment.saturate and point.measurement.timing and not beaten:
         standing = Standing(model, store.description, request, store.findings(), Checks(), [*points, point], [])
-        manifest = standing.manifest(judge(point, [], goals), BuildOutcome())
+        unchecked = (
+            f"Written during the search, with no build check. `mpsearch select --trial {point.trial}` makes one."
+        )
+        manifest = standing.manifest(judge(point, [], goals), BuildOutcome(warnings=(unchecked,)))
         store.attach(point.trial, folder.artifacts, MANIFEST, manifest.to_json())
 
 

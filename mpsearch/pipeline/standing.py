@@ -29,7 +29,10 @@ class Standing:
     checks: Checks
     points: Sequence[Point]
     contenders: Sequence[Point]
-    """FP32, then the rest of the front by first timings. Only these were timed again, so only these compete."""
+    """FP32, then the rest of the front by first timings. Only these were timed again, so only these compete.
+
+    Empty while the search is still running.
+    """
 
     @classmethod
     def of(cls, model: Model, store: Store, request: Request, checks: Checks) -> "Standing":
@@ -49,6 +52,8 @@ class Standing:
     @property
     def stopped_early(self) -> bool:
         """Whether time or trials ran out before localization's answer was measured."""
+        if not self.contenders:
+            return False
         if self.findings is None:
             # No search starts if FP32 itself fails.
             return all(point.qualifies(self.request.goals) for point in self.points if point.origin == "fp32")

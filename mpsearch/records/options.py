@@ -144,20 +144,18 @@ class Options(BaseModel):
         return self
 
 
-def _without_negations(values: Mapping[str, Any], source: str) -> dict[str, Any]:
+def _without_negations(values: Mapping[str, Any]) -> dict[str, Any]:
     """Reads `no_tf32 = true`, which is spelled as the flag is, as `tf32 = false`."""
     result = dict(values)
     for key in ("tf32", "build_check"):
-        if isinstance(negated := result.get(f"no_{key}"), bool):
-            if result.setdefault(key, not negated) == negated:
-                raise InputError(f"{source}: {key} and no_{key} contradict each other. Keep one.")
-            del result[f"no_{key}"]
+        if isinstance(result.get(f"no_{key}"), bool):
+            result[key] = not result.pop(f"no_{key}")
     return result
 
 
 def make_options(values: Mapping[str, Any], source: str = "options") -> Options:
     """Validates `values`; `source` says in an error where they came from."""
-    values = _without_negations(values, source)
+    values = _without_negations(values)
     for key in values:
         if key not in Options.model_fields:
             hint = suggestion(key, Options.model_fields) or " See `mpsearch optimize --help`."
@@ -179,7 +177,7 @@ def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:
     values = {key.replace("-", "_"): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError(f"{path} sets a key twice, once with '-' and once with '_'. Keep one.")
-    values = _without_negations(values, str(path))
+    values = _without_negations(values)
 
     def resolve(value: Any) -> Any:
         if isinstance(value, list):
