@@ -10,12 +10,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from mpsearch.pipeline.apply import apply
-    from mpsearch.pipeline.optimize import optimize
-    from mpsearch.pipeline.result import Result
+    from mpsearch.export.manifest import Manifest
+    from mpsearch.jobs.apply import apply
+    from mpsearch.jobs.optimize import optimize
     from mpsearch.records.errors import BackendUnavailableError, InputError, MpsearchError
-    from mpsearch.records.manifest import Manifest
     from mpsearch.records.options import Options
+    from mpsearch.workspace.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,12 +33,12 @@ __all__ = [
 _HOMES = {
     "BackendUnavailableError": "records.errors",
     "InputError": "records.errors",
-    "Manifest": "records.manifest",
+    "Manifest": "export.manifest",
     "MpsearchError": "records.errors",
     "Options": "records.options",
-    "Result": "pipeline.result",
-    "apply": "pipeline.apply",
-    "optimize": "pipeline.optimize",
+    "Result": "workspace.result",
+    "apply": "jobs.apply",
+    "optimize": "jobs.optimize",
 }
 
 

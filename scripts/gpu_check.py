@@ -17,17 +17,19 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
+from mpsearch.backends.protocol import Platform
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import mpsearch
-from mpsearch.backends.cards import CARDS, DEFAULT_CARD
-from mpsearch.backends.choice import RUNTIMES, Selection, select_backend
-from mpsearch.backends.emulate import estimate
-from mpsearch.pipeline.demo import write_demo
-from mpsearch.pipeline.folder import OutputFolder
-from mpsearch.pipeline.study import open_study
-from mpsearch.search.confirm import with_confirmations
+from mpsearch.backends.emulation.backend import estimate
+from mpsearch.backends.selection import RUNTIMES, select_platform
+from mpsearch.cost.cards import CARDS, DEFAULT_CARD
+from mpsearch.jobs.demo import write_demo
+from mpsearch.search.choice import with_confirmations
+from mpsearch.workspace.folder import OutputFolder
+from mpsearch.workspace.studies import open_study
 from tests import lavapipe
 from tests.emulation import emulated_setup
 
@@ -64,20 +66,20 @@ def side_by_side(model_path: Path, data: Path, study: Path, card: str) -> list[d
             "fp16_share": point.measurement.shares.mean,
             "measured": point.measurement.timing and point.measurement.timing.model_dump(),
             "measured_twice": point.confirmed,
-            "estimated_qps": estimate(setup.roofline, point.assignment).qps,
+            "estimated_qps": estimate(setup.seconds, point.assignment).qps,
             "measured_similarity": point.similarity,
-            "emulated_similarity": setup.examiner.full(point.assignment).similarity,
+            "emulated_similarity": setup.screen.full(point.assignment).similarity,
             "failure": point.measurement.scores.failure,
         }
         for point in points
     ]
 
 
-def check(backend: str, selection: Selection, card: str | None, folder: Path, seconds: float) -> dict:
-    end, gpu = time.monotonic() + seconds, selection.environment.gpu
+def check(backend: str, platform: Platform, card: str | None, folder: Path, seconds: float) -> dict:
+    end, gpu = time.monotonic() + seconds, platform.environment.gpu
     words = gpu.replace("-", " ") + " "
     card = card or next((known.name for known in CARDS if f"{known.name} " in words), DEFAULT_CARD)
-    found = {"environment": selection.environment.model_dump(), "estimates_for": card}
+    found = {"environment": platform.environment.model_dump(), "estimates_for": card}
     steps = found["steps"] = {"contract": contract(backend, folder, 0.4 * seconds)}
     model, data = write_demo(folder)
     out, timeout = folder / "study", max((end - time.monotonic()) * 0.6 - 10, 1)
@@ -107,15 +109,15 @@ def main() -> int:
     report, working = {}, {}
     for backend in RUNTIMES:
         try:
-            working[backend] = select_backend(mpsearch.Options(backend=backend))
+            working[backend] = select_platform(mpsearch.Options(backend=backend))
         except mpsearch.InputError as error:
             report[backend] = {"unavailable": str(error)}
             print(error)
-    for done, (backend, selection) in enumerate(working.items()):
+    for done, (backend, platform) in enumerate(working.items()):
         with tempfile.TemporaryDirectory() as folder:
             seconds = (end - time.monotonic()) / (len(working) - done)
-            report[backend] = check(backend, selection, arguments.gpu, Path(folder), seconds)
-        print(f"{backend} on {selection.environment.gpu}: {'passed' if report[backend]['passed'] else 'FAILED'}")
+            report[backend] = check(backend, platform, arguments.gpu, Path(folder), seconds)
+        print(f"{backend} on {platform.environment.gpu}: {'passed' if report[backend]['passed'] else 'FAILED'}")
         arguments.out.write_text(json.dumps(report, indent=2) + "\n")
     arguments.out.write_text(json.dumps(report, indent=2) + "\n")
     print(f"Wrote {arguments.out}.")

@@ -1,7 +1,7 @@
 """Runs the rewrite and the emulator over all of ONNX's node tests with FP32 inputs, and prints the counts.
 
-With --tensorrt, it lists instead the tests that TensorRT-RTX builds in FP32 but not in FP16, beyond the nodes that
-mpsearch/backends/refusals.py knows.
+With `--tensorrt [FORMAT]`, it lists instead the tests that TensorRT-RTX builds in FP32 but not in that format (FP16 by
+default), beyond the nodes that backends/tensorrt/refusals.py and the table of formats know.
 """
 
 import sys
@@ -10,10 +10,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from mpsearch.records.formats import Precision
 from tests.node_cases import cases_with_fp32_inputs, check_case, unknown_refusals
 
-if sys.argv[1:] == ["--tensorrt"]:
-    sys.exit(unknown_refusals(cases_with_fp32_inputs()))
+if sys.argv[1:2] == ["--tensorrt"]:
+    sys.exit(unknown_refusals(cases_with_fp32_inputs(), Precision(*sys.argv[2:] or ["fp16"])))
 
 counts = Counter()
 for case in cases_with_fp32_inputs():

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import json
 import os
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from mpsearch.backends import choice
+from mpsearch.analysis import buildcheck
+from mpsearch.backends import selection
 from mpsearch.cli.main import app
-from mpsearch.pipeline import buildcheck
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.options import Options
 from tests import cases, lavapipe
@@ -71,8 +72,8 @@ def build_only_where_asked(monkeypatch):
         asked = options.build_check and "build_check" in options.model_fields_set
         return opened(model, description, options.model_copy(update={"build_check": asked}), *rest)
 
-    for job in ("exporting", "select"):
-        monkeypatch.setattr(f"mpsearch.pipeline.{job}.open_build_check", open_if_asked)
+    for job in ("workspace.run", "jobs.select"):
+        monkeypatch.setattr(f"mpsearch.{job}.open_build_check", open_if_asked)
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def backend_selection():
     @functools.cache
     def select(name):
         try:
-            return choice.select_backend(Options(backend=name))
+            return selection.select_platform(Options(backend=name))
         except BackendUnavailableError as error:
             return str(error)
 
@@ -113,9 +114,15 @@ def rtx():
 
 
 @pytest.fixture
+def built():
+    """What a manifest's `built` must say: True, or None where no TensorRT is installed."""
+    return True if importlib.util.find_spec("tensorrt_rtx") else None
+
+
+@pytest.fixture
 def stand_in(monkeypatch, tmp_path):
     """Makes `--backend cuda` the stand-in of tests/stand_in.py. Returns a function that sets how it behaves."""
-    monkeypatch.setitem(choice.RUNTIMES, "cuda", "tests.stand_in:StandInRuntime")
+    monkeypatch.setitem(selection.RUNTIMES, "cuda", "tests.stand_in:StandInRuntime")
 
     def configure(**behaviour):
         monkeypatch.setenv("STAND_IN", json.dumps({"log": str(tmp_path / "builds.log")} | behaviour))

@@ -7,10 +7,10 @@ from unittest import mock
 import numpy as np
 
 import mpsearch
-from mpsearch.analysis.examiner import Examiner
 from mpsearch.analysis.groups import split_by
+from mpsearch.analysis.scoring import EmulatedScorer
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.front import hypervolume
+from mpsearch.search.choice import hypervolume
 from tests.emulation import emulated_setup
 
 SMALL_CASES = ("layernorm_overflow", "epsilon_underflow", "attention_mask_constant", "external_data", "existing_casts")
@@ -30,12 +30,12 @@ class Arena:
 
     def evaluate(self, assignment):
         """Speed and similarity. One sample below the floor settles it, since such a point adds no volume."""
-        examiner, fp16 = self.setup.examiner, assignment.fp16
-        share = self.setup.problem.work.shares(fp16).mean
-        speed = 1 / self.setup.roofline.total(fp16) if self.options.objective == "qps" else share
-        scores = examiner.on(assignment, [0])
-        if not examiner.comparer.goals.shortfalls(scores):
-            scores = examiner.on(assignment, range(len(examiner.reference.samples)))
+        scorer = self.setup.screen.scorer
+        share = self.setup.problem.work.shares(assignment.narrowed).mean
+        speed = 1 / self.setup.seconds.total(assignment) if self.options.objective == "qps" else share
+        scores = scorer.on(assignment, [0])
+        if not scorer.comparer.goals.shortfalls(scores):
+            scores = scorer.on(assignment, range(len(scorer.reference.samples)))
         return speed, scores.similarity
 
     def hypervolume(self, pairs):
@@ -57,7 +57,7 @@ class Arena:
 
     def search(self, out, seed):
         """The hypervolume of mpsearch's front, and how many assignments it emulated in all."""
-        with mock.patch.object(Examiner, "_row", autospec=True, side_effect=Examiner._row) as row:
+        with mock.patch.object(EmulatedScorer, "_row", autospec=True, side_effect=EmulatedScorer._row) as row:
             front = mpsearch.optimize(self.model.path, self.options, out=out, seed=seed).front
         speeds = front["qps" if self.options.objective == "qps" else "fp16_share"]
         return self.hypervolume(zip(speeds, front["similarity"], strict=True)), len(

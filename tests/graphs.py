@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 import onnx.parser
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
-from mpsearch.backends.cpu import PlainSession
+from mpsearch.backends.onnxruntime.cpu import PlainSession
 from mpsearch.model.load import load_model
-from mpsearch.model.rewrite import write_mixed
 from mpsearch.records.assignment import Assignment
+from mpsearch.rewrite.mixed import write_mixed
 
 
 def parse(text, opset=18, **weights):
@@ -47,10 +48,21 @@ def rewritten(model, assignment):
     return mixed
 
 
+class ReduceMean(OpRun):
+    """Sums in FP32, as GPU kernels do. Before onnx 1.24, the reference's own sum overflows in FP16."""
+
+    def _run(self, data, axes=None, keepdims=1, noop_with_empty_axes=0):
+        axes = None if axes is None or not len(axes) else tuple(axes)
+        if axes is None and noop_with_empty_axes:
+            return (data,)
+        wide = data.astype(np.promote_types(data.dtype, np.float32))
+        return (np.asarray(wide.mean(axes, keepdims=bool(keepdims))).astype(data.dtype),)
+
+
 def run_reference(model, sample):
     """With NumPy's real FP16 arithmetic."""
     with np.errstate(all="ignore"):
-        evaluator = ReferenceEvaluator(model)
+        evaluator = ReferenceEvaluator(model, new_ops=[ReduceMean])
         return dict(zip(evaluator.output_names, evaluator.run(None, sample), strict=True))
 
 

@@ -1,5 +1,6 @@
 """ONNX's own node tests as a check of the rewrite and the emulator."""
 
+import copy
 import tempfile
 import warnings
 import zlib
@@ -11,20 +12,21 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from mpsearch.backends.choice import RTX_RUNTIME
-from mpsearch.backends.cpu import PlainSession, as_array
-from mpsearch.backends.emulator import Emulator
-from mpsearch.backends.isolation import Child, ChildSpec
-from mpsearch.backends.refusals import refused_nodes
-from mpsearch.backends.runtime import MODEL_FILE, RuntimeSettings
+from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.isolation.parent import Child, ChildSpec
+from mpsearch.backends.isolation.runtime import MODEL_FILE, RuntimeSettings
+from mpsearch.backends.onnxruntime.cpu import PlainSession, as_array
+from mpsearch.backends.selection import RTX_RUNTIME
+from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.model.kinds import RANDOM
 from mpsearch.model.load import load_model
 from mpsearch.model.protos import all_nodes, clone
-from mpsearch.model.rewrite import write_mixed
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
+from mpsearch.records.formats import FORMATS
 from mpsearch.records.manifest import BuildSettings
-from tests.graphs import rewritten
+from mpsearch.rewrite.mixed import write_mixed
+from tests.graphs import rewritten, run_reference
 
 
 def cases_with_fp32_inputs():
@@ -52,18 +54,58 @@ def run_directly(proto, feeds):
     )
 
 
+def check_fp16_values(proto, model, feeds, emulator):
+    """A lone FP16 node gives the FP32 result for its rounded operands, rounded. The rewritten file must agree."""
+    (node,) = model.nodes
+
+    def rounded(values, names):
+        with np.errstate(over="ignore"):
+            return values | {n: values[n].astype(np.float16).astype(np.float32) for n in names if n in values}
+
+    exact = run_directly(proto, rounded(copy.deepcopy(feeds), [node.reads[slot] for slot in node.flexible_reads]))
+    expected = rounded(exact, [node.writes[slot] for slot in node.flexible_writes])
+    emulated = emulator.run(model.all_fp16(), feeds)
+    for name, want in expected.items():
+        np.testing.assert_array_equal(emulated[name], want)
+    # onnx.reference rounds inside an operator too, and does not run every one as ONNX Runtime does.
+    if _agree(_by_reference(proto, feeds), exact):
+        assert _agree(_by_reference(rewritten(model, model.all_fp16()), feeds), expected)
+
+
+def _by_reference(proto, feeds):
+    try:
+        return run_reference(proto, feeds)
+    except Exception:
+        return None
+
+
+def _agree(actual, expected):
+    """Within 2% of each output's largest value."""
+    for name, want in expected.items() if actual else ():
+        finite = np.isfinite(want) if want.dtype.kind == "f" else None
+        if np.shape(actual[name]) != want.shape:
+            return False
+        if finite is not None and not np.allclose(
+            actual[name][finite], want[finite], 0, 0.02 * abs(want[finite]).max(initial=0)
+        ):
+            return False
+    return bool(actual)
+
+
 def check_rewrites(proto, feeds, expected, seed):
     """All-FP16 and a random assignment are valid and run under emulation, and all-FP32 changes nothing."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(proto, Path(folder, "model.onnx"))
         model = load_model(Path(folder, "model.onnx"))
     emulator = Emulator(model)
+    random = any(node.op_type in RANDOM or node.op_type == "Dropout" for node in all_nodes(proto.graph.node))
     mixed = Assignment.of(model.flexible & (np.random.default_rng(seed).random(len(model.nodes)) < 0.5))
     for assignment in (model.all_fp16(), mixed):
         graph = rewritten(model, assignment).graph
         assert [*graph.input, *graph.output] == [*proto.graph.input, *proto.graph.output]
         assert emulator.run(assignment, feeds).keys() == expected.keys()
-    random = any(node.op_type in RANDOM or node.op_type == "Dropout" for node in all_nodes(proto.graph.node))
+    if not random and len(model.nodes) == 1 and model.flexible.all():
+        check_fp16_values(proto, model, feeds, emulator)
     unchanged = run_directly(rewritten(model, model.all_fp32()), feeds)
     for actual in (unchanged, emulator.run(model.all_fp32(), feeds), PlainSession(model).run(feeds)):
         for name, want in expected.items():
@@ -85,13 +127,13 @@ def with_constant_operands(case):
     return proto
 
 
-def unknown_refusals(cases):
-    """Prints each case that builds in FP32 but not with all unguarded nodes in FP16, and returns how many there are."""
+def unknown_refusals(cases, precision):
+    """Prints each case that builds in FP32 but not with all unguarded nodes narrow, and returns their count."""
     counts, spec = Counter(), ChildSpec(RTX_RUNTIME, RuntimeSettings(BuildSettings(shapes={})), time_limit=120)
     with tempfile.TemporaryDirectory() as name, closing(Child(spec)) as child:
 
-        def complaint(model, fp16):
-            write_mixed(model, Assignment.of(fp16), Path(name, MODEL_FILE))
+        def complaint(model, nodes):
+            write_mixed(model, Assignment.of(nodes, precision=precision), Path(name, MODEL_FILE))
             try:
                 return child.request("runtime", "build", Path(name))
             except CandidateError as error:
@@ -101,15 +143,16 @@ def unknown_refusals(cases):
             for proto in (case.model, with_constant_operands(case)):
                 onnx.save(proto, Path(name, "case.onnx"))
                 model = load_model(Path(name, "case.onnx"))
-                problem = complaint(model, model.flexible & ~model.mask(refused_nodes(model)))
+                known = np.isin([node.op_type for node in model.nodes], FORMATS[precision].refused_op_types)
+                problem = complaint(model, model.supporting(precision) & ~known & ~model.mask(refused_nodes(model)))
                 if not problem or not complaint(model, model.mask()):
-                    counts["refused only in FP16" if problem else "built"] += 1
+                    counts["refused only when narrow" if problem else "built"] += 1
                     print(f"{case.name}: {problem[:300]}\n" if problem else "", end="", flush=True)
                     break
             else:
                 counts["refused in FP32 too"] += 1
     print(dict(counts))
-    return counts["refused only in FP16"]
+    return counts["refused only when narrow"]
 
 
 def check_case(case):

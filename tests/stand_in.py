@@ -10,6 +10,7 @@ It runs the mixed file with onnx.reference. The variable STAND_IN holds JSON tha
     second      the name of a node that, in FP16, crashes an engine that is loaded beside another
     warming     a factor on its latencies for each engine that was closed beside another
     longest     the most elements of an input that it takes
+    cast        the time of a Cast, where an FP32 node takes 1 and an FP16 node 0.5
     always      an error added even in FP32
     gpu, version, slowdown          what it claims to be, and a factor on its latencies
 
@@ -26,7 +27,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from mpsearch.backends.runtime import ENGINE_FILE, MODEL_FILE, Latencies, Placement
+from mpsearch.backends.isolation.runtime import ENGINE_FILE, MODEL_FILE, Latencies, Placement
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Environment
 from tests.graphs import run_reference
@@ -107,7 +108,9 @@ class StandInRunner:
 
     def latencies(self, sample, calls):
         computing = sum(node.op_type not in ("Cast", "Neg") for node in self.model.graph.node)
-        seconds = 0.01 * (1 - 0.5 * len(self.half) / computing) * behaviour().get("slowdown", 1)
+        casts = sum(node.op_type == "Cast" for node in self.model.graph.node)
+        seconds = 0.01 * (1 + (behaviour().get("cast", 0.05) * casts - 0.5 * len(self.half)) / computing)
+        seconds *= behaviour().get("slowdown", 1)
         seconds *= behaviour().get("warming", 1) ** StandInRunner.closed_beside_another
         return Latencies((seconds * np.random.default_rng().normal(1, 0.002, calls)).tolist())
 
@@ -117,10 +120,10 @@ class StandInRunner:
 
 
 if __name__ == "__main__":
-    from mpsearch.backends import choice
+    from mpsearch.backends import selection
     from mpsearch.cli.main import main
-    from mpsearch.search import store
+    from mpsearch.workspace import workers
 
-    choice.RUNTIMES["cuda"] = "tests.stand_in:StandInRuntime"
-    store.HEARTBEAT_SECONDS, store.GRACE_SECONDS = 0.5, behaviour().get("grace", 8)
+    selection.RUNTIMES["cuda"] = "tests.stand_in:StandInRuntime"
+    workers.HEARTBEAT_SECONDS, workers.GRACE_SECONDS = 0.5, behaviour().get("grace", 8)
     main()

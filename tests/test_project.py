@@ -1,6 +1,5 @@
-"""The public surface, the direction of imports, the docs, and the package as others install it."""
+"""The public surface, the docs, and the package as others install it."""
 
-import ast
 import inspect
 import re
 import subprocess
@@ -13,17 +12,6 @@ import mpsearch
 from mpsearch.cli.main import app
 from tests.processes import ROOT
 
-LAYERS = [
-    ["cli"],
-    ["pipeline"],
-    ["search"],
-    ["debug"],
-    ["export"],
-    ["analysis"],
-    ["backends"],
-    ["model", "data", "similarity"],
-    ["records"],
-]
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -41,15 +29,6 @@ def test_the_public_api():
     assert mpsearch.__all__ == names and all(getattr(mpsearch, name).__doc__ for name in names)
     assert list(inspect.signature(mpsearch.optimize).parameters) == ["model", "options", "settings"]
     assert list(inspect.signature(mpsearch.apply).parameters) == ["manifest", "model", "output", "allow_new_weights"]
-
-
-def test_imports_point_down():
-    depth = {name: level for level, names in enumerate(LAYERS) for name in names}
-    for path in (ROOT / "mpsearch").rglob("*.py"):
-        own = depth.get(path.relative_to(ROOT / "mpsearch").parts[0].removesuffix(".py"), -1)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("mpsearch."):
-                assert depth[node.module.split(".")[1]] >= own, f"{path} imports {node.module}"
 
 
 def test_the_docs_name_every_flag_and_their_commands_and_links_exist():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from mpsearch.records.assignment import Array, Floats, Mask
+from mpsearch.records.arrays import Array, Floats, Mask
 
 
 def halve(positions: Array, groups: Array, weight: Floats) -> list[Array]:

@@ -13,15 +13,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mpsearch.analysis.reference import Reference, Run, inner_tensors, with_variant
+from mpsearch.cost.work import cpu_seconds, measure_work
 from mpsearch.data.padding import Padding
 from mpsearch.data.samples import show_shapes
 from mpsearch.data.shapes import Shapes, resized, shapes_of
 from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model
-from mpsearch.model.rounding import peak
-from mpsearch.model.work import cpu_seconds, measure_work
-from mpsearch.records.assignment import FP16_MAX, Floats
+from mpsearch.model.magnitudes import peak
+from mpsearch.records.arrays import Floats
 from mpsearch.records.errors import CandidateError
+from mpsearch.records.formats import FORMATS, FP16, is_float
+from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import Outputs, Sample, ShapeRange, Variant
 from mpsearch.similarity import Comparer
 
@@ -48,7 +50,7 @@ class Corners:
     headroom: float = 1.0
     unchecked: list[str] = field(default_factory=list)
     """A sentence for each corner that was not tried in full."""
-    held: dict[int, str] = field(default_factory=dict)
+    held: dict[int, Reason] = field(default_factory=dict)
     """The nodes that overflow by extrapolation, each with its reason."""
 
     def added_to(self, reference: Reference) -> Reference:
@@ -149,7 +151,7 @@ class Corners:
             return False
         for name, first in once.items():
             second, axes = twice[name], np.flatnonzero(np.not_equal(first.shape, twice[name].shape[: first.ndim]))
-            if first.dtype.kind == "f":
+            if is_float(first.dtype):
                 repeated = np.concatenate([first, first], axes[0]) if len(axes) else first
                 if (name in dependent and not len(axes)) or repeated.shape != second.shape:
                     return False
@@ -162,8 +164,8 @@ class Corners:
             grew = top.sample == len(reference.samples) - 1 and name in base and name in self.model.touching
             if grew and 0 < _NOTABLE_GROWTH * (start := peak(base[name])) < top.magnitude:
                 expected = start * math.exp(min(power * math.log(top.magnitude / start), 80))
-                if expected * self.headroom > FP16_MAX >= top.magnitude * self.headroom:
-                    reason = f"overflow: '{name}' would reach {expected:.3g} at --max-shapes, by extrapolation"
+                if expected * self.headroom > FORMATS[FP16].largest >= top.magnitude * self.headroom:
+                    reason = Cause.EXTRAPOLATED_OVERFLOW(tensor=name, peak=expected)
                     self.held |= dict.fromkeys(self.model.touching[name], reason)
 
     def _work(self, tensors: Outputs) -> Floats:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from mpsearch.analysis.reference import Reference
 from mpsearch.data.padding import Padding
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.errors import some
+from mpsearch.records.formats import is_float
 
 
 def coverage_warnings(reference: Reference, padding: Padding, outputs: Iterable[str]) -> Iterator[str]:
@@ -20,7 +21,7 @@ def coverage_warnings(reference: Reference, padding: Padding, outputs: Iterable[
     if blank:
         yield f"{len(blank)} of {len(samples)} samples are all zero, constant or empty, and test little: {some(blank)}."
     for name in data:
-        if samples[0][name].dtype.kind == "f" and not any(sample[name].any() for sample in samples):
+        if is_float(samples[0][name].dtype) and not any(sample[name].any() for sample in samples):
             yield f"The input '{name}' is all zero or empty in every sample, so other values of it are untested."
     for name in outputs:
         if all(not item[name].size or (item[name].size > 1 and not item[name].astype(bool).any()) for item in results):

@@ -13,16 +13,18 @@ import numpy as np
 from onnx import TensorProto
 from scipy.special import stdtrit
 
-from mpsearch.analysis.guards import Guards
+from mpsearch.analysis.guards import Guards, what_it_sets
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import COMPARISONS
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
+from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import Outputs
 
 _LEAST_MARGIN = 0.01
 """Relative to the values' size: the error that the default floor allows an output."""
-_CONFIDENCE_IF_CROSSED, _CONFIDENCE = 0.999, 0.99
-"""With which the next sample's margin must be above that."""
+_CONFIDENCE = 0.99
+"""The next sample's margin must be above that with this confidence."""
+_CONFIDENCE_IF_CROSSED = 0.999
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,17 @@ class DecisionWatcher:
                     results = frozenset(np.unique(tensors[node.writes[0]])[:2].tolist())
                     margins.append(Margin(float(distances.min()), size, results))
 
-    def held(self) -> dict[int, str]:
+    def held(self) -> dict[int, Reason]:
         """The reason for each node, by position."""
-        held: dict[int, str] = {}
+        held: dict[int, Reason] = {}
         for position, margins in self._margins.items():
             if not is_wide(margins):
                 node, user = self._model.nodes[position], self._guards.decisions[position]
-                what = "the trip count" if user.op_type == "Loop" else "a shape"
-                evidence = "its margin cannot be measured"
-                if margins:
-                    evidence = (
-                        f"the samples, which come within {min(m.distance for m in margins):.2g} of another result, "
-                    )
-                    evidence += "show no safe margin"
-                reason = f"decision: feeds '{node.name}', which sets {what} at '{user.name}'; {evidence}"
+                cause, margin = (
+                    Cause.DECISION if margins else Cause.UNSEEN_DECISION,
+                    min((m.distance for m in margins), default=0),
+                )
+                reason = cause(node=node.name, what=what_it_sets(user), user=user.name, margin=margin)
                 held = dict.fromkeys(self._guards.feeding(node), reason) | held
         return held
 

@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from mpsearch.backends.cost import fused_tensors
+from mpsearch.cost.roofline import fused_tensors
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
-from mpsearch.records.assignment import Array, Mask
+from mpsearch.records.arrays import Array, Mask
 
 _LONGEST_CHAIN = 8
 

@@ -14,6 +14,7 @@ from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import COMPARISONS, ROUNDINGS, Kind
 from mpsearch.model.protos import bodies, is_standard
+from mpsearch.records.reasons import Cause, Reason
 
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64)
 _POSITION_SLOTS = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (0, 1)}
@@ -35,7 +36,7 @@ class Guards:
     def __init__(self, model: Model, outputs: Iterable[str]) -> None:
         self._model, self._sources = model, value_sources(model)
         self._users = reversed_links(self._sources)
-        self._held: dict[int, str] = {}
+        self._held: dict[int, Reason] = {}
         self.decisions: dict[int, Node] = {}
         """For each node that turns learned features into a shape or a trip count, the node that uses that."""
         self._guard_positions()
@@ -43,7 +44,7 @@ class Guards:
         self._guard_counts()
 
     @property
-    def held(self) -> dict[int, str]:
+    def held(self) -> dict[int, Reason]:
         """The reason for each guarded node, by position."""
         return {position: reason for position, reason in self._held.items() if self._model.nodes[position].flexible}
 
@@ -64,7 +65,7 @@ class Guards:
         products = (name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes)
         return reachable(filter(model.is_float, products), self._users, stays_learned)
 
-    def _guard_back(self, names: Iterable[str], seen: set[str], reason: str, floats_only: bool) -> Iterator[Node]:
+    def _guard_back(self, names: Iterable[str], seen: set[str], reason: Reason, floats_only: bool) -> Iterator[Node]:
         """Guards what computes `names`, back to learned features, and yields the nodes that read those."""
         model, pending = self._model, list(names)
         while pending:
@@ -86,8 +87,8 @@ class Guards:
         for user in model.nodes:
             reads = [name for name in _position_reads(model, user) if model.is_float(name)]
             if reads and user.op_type in ("Range", "CastLike"):
-                self._held[user.position] = "computes positions, which FP16 holds only up to 2048"
-            reason = f"computes an index, a shape or a scale for '{user.name}'"
+                self._held[user.position] = Cause.POSITIONS()
+            reason = Cause.INDEX(user=user.name)
             for rounding in self._guard_back(reads, seen, reason, floats_only=True):
                 self._held.setdefault(rounding.position, reason)
 
@@ -98,12 +99,12 @@ class Guards:
         relevant = reachable(outputs, links)
         for user in (node for node in model.nodes if relevant.intersection(node.writes)):
             reads = _shape_reads(user)
-            what = "the trip count" if user.op_type == "Loop" else "a shape"
-            decisions = [*self._guard_back(reads, seen, f"computes {what} of '{user.name}'", floats_only=False)]
+            reason = Cause.SHAPE(what=what_it_sets(user), user=user.name)
+            decisions = [*self._guard_back(reads, seen, reason, floats_only=False)]
             if self._learned.intersection(reads):
                 decisions.append(user)
-            elif any(user.reads[slot] in reads for slot in user.half_reads) and not bodies(user.proto):
-                self._held.setdefault(user.position, f"computes {what} of '{user.name}'")
+            elif any(user.reads[slot] in reads for slot in user.flexible_reads) and not bodies(user.proto):
+                self._held.setdefault(user.position, reason)
             for decision in decisions:
                 self.decisions.setdefault(decision.position, user)
 
@@ -117,14 +118,13 @@ class Guards:
         )
         for user in (node for node in model.nodes if node.op_type in COMPARISONS and node.flexible):
             if counts.intersection(user.reads) and not self._learned.intersection(user.reads):
-                reason = f"computes a count that '{user.name}' compares, and FP16 counts only up to 2048"
+                reason = Cause.COUNT(user=user.name)
                 for node in (user, *self._guard_back(user.reads, seen, reason, floats_only=True)):
                     self._held.setdefault(node.position, reason)
 
 
-def guarded_nodes(model: Model) -> dict[int, str]:
-    """The reason for each node that is guarded whatever the samples are, by position."""
-    return Guards(model, model.outputs).held
+def what_it_sets(user: Node) -> str:
+    return "the trip count" if user.op_type == "Loop" else "a shape"
 
 
 def _in_slots(node: Node, table: dict[str, tuple[int, ...]]) -> list[str]:

@@ -1,28 +1,32 @@
 """The error model: independent roundings add up in the squared error.
 
-A site is a value that gets rounded once if any node that touches it is FP16. Every experiment, on whatever set
+A site is a value that gets rounded once if any node that touches it has moved. Every experiment, on whatever set
 of nodes, is one equation for the sum of its sites. Fitting starts from equal sites and multiplies, so what is
 learned about a range and about an op type combines for nodes that were never tried alone.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from mpsearch.backends.cost import incidence
+from mpsearch.cost.prices import incidence
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import KEEPS_VALUES
-from mpsearch.model.rounding import rounded
 from mpsearch.model.weights import LARGE
-from mpsearch.records.assignment import Floats, Mask
+from mpsearch.records.arrays import Floats, Mask
+from mpsearch.records.formats import FORMATS, FP16, Precision
+from mpsearch.records.front import Goals
+from mpsearch.similarity.goals import same_scale
 
 _PRIOR = 4e-8
-"""One FP16 rounding of a tensor gives a relative L2 error of about 2e-4."""
-_FLOOR, _SATURATED = 1e-14, 0.25
+"""One FP16 rounding of a tensor gives a relative L2 error of about 2e-4, and each bit less doubles it."""
+_FLOOR = 1e-14
+_SATURATED = 0.25
 Observation = tuple[Mask, float]
-"""The FP16 nodes of an experiment, and its noise."""
+"""The moved nodes of an experiment, and its noise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,7 @@ class NoiseModel:
     site_noise: Floats
 
     @classmethod
-    def prior(cls, model: Model) -> Self:
+    def prior(cls, model: Model, precision: Precision) -> Self:
         source: dict[str, str] = {}
         for node in model.nodes:
             if node.op_type in KEEPS_VALUES and node.reads and model.is_float(node.reads[0]):
@@ -40,14 +44,13 @@ class NoiseModel:
         members: dict[str, set[int]] = {}
         for name, positions in model.touching.items():
             values = model.constants.get(name)
-            if values is None or values.size >= LARGE or not np.array_equal(values, rounded(values)):
+            if values is None or values.size >= LARGE or not np.array_equal(values, FORMATS[precision].rounded(values)):
                 members.setdefault(source.get(name, name), set()).update(positions)
-        return cls(
-            incidence([sorted(nodes) for nodes in members.values()], len(model.nodes)), np.full(len(members), _PRIOR)
-        )
+        noise = np.full(len(members), _PRIOR * 4.0 ** (FORMATS[FP16].limits.nmant - FORMATS[precision].limits.nmant))
+        return cls(incidence([sorted(nodes) for nodes in members.values()], len(model.nodes)), noise)
 
-    def predict(self, fp16: Mask) -> float:
-        return float(self.site_noise[self.sites @ fp16 > 0].sum())
+    def predict(self, moved: Mask) -> float:
+        return float(self.site_noise[self.sites @ moved > 0].sum())
 
     def per_node(self) -> Floats:
         """Each site's noise, shared out among its nodes."""
@@ -56,7 +59,7 @@ class NoiseModel:
 
     def fit(self, observations: Sequence[Observation], sweeps: int = 30) -> Self:
         """Moves on from the present values, by the update for errors that are proportional to what they measure."""
-        rows = [(active, noise) for fp16, noise in observations if (active := self.sites @ fp16 > 0).any()]
+        rows = [(active, noise) for moved, noise in observations if (active := self.sites @ moved > 0).any()]
         if not rows:
             return self
         active = np.array([row for row, _ in rows], np.float64)
@@ -69,3 +72,34 @@ class NoiseModel:
             up, down = np.array([ratio / predicted, 1 / predicted]) @ active
             values = np.clip(values * np.divide(up, down, out=np.ones_like(up), where=down > 0), _FLOOR * 1e-3, 1)
         return replace(self, site_noise=values)
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    moved: Mask
+    load: float
+    """See `Goals.load`."""
+
+
+def allowed_noise(goals: Goals, metric: str) -> float:
+    """A first guess at the noise where the floor is reached. Other metrics' default floors match 1% of error."""
+    return (max(1 - max(goals.floors.values()), 1e-6) if same_scale(metric, "l2") else 0.01) ** 2 / 2
+
+
+def noise_budget(attempts: Sequence[Attempt], noise: NoiseModel, first_guess: float) -> float:
+    """The predicted noise to aim at next: scaled from the attempt nearest the edge, within what is known."""
+    known = [(noise.predict(attempt.moved), attempt.load) for attempt in attempts]
+    passed = max((amount for amount, load in known if load <= 1), default=0.0)
+    failed = min((amount for amount, load in known if load > 1 and amount > passed), default=math.inf)
+    near = [(abs(math.log(load)), amount / load**2) for amount, load in known if amount and 0.02 < load < 50]
+    guess = 0.9 * min(near)[1] if near else first_guess
+    if 1.1 * passed < guess < 0.9 * failed:
+        return guess
+    if failed == math.inf:
+        return max(2 * passed, guess)
+    return math.sqrt(failed * max(passed, failed / 16))
+
+
+def noise_above(noise: float, base_noise: float) -> float:
+    """Returns the part of a measured noise that a move added. Chance may put the difference below zero."""
+    return max(noise - base_noise, 0.1 * noise)

@@ -9,7 +9,8 @@ from mpsearch.analysis.pieces import piece_numbers, rankers, rounds_a_float
 from mpsearch.analysis.reference import Reference, Run
 from mpsearch.model.flow import value_sources
 from mpsearch.model.graph import Model
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
+from mpsearch.records.formats import is_float
 from mpsearch.records.outputs import Filler, OutputKind, Part, Ranking
 from mpsearch.records.signature import Outputs
 from mpsearch.similarity import rows
@@ -79,11 +80,11 @@ def _read(model: Model, name: str, reference: Reference, pieces: Sequence[Array]
     count = min(max(_MOST_ELEMENTS // (first.size or 1), 4), _MOST_SAMPLES, reference.given)
     spread = np.linspace(0, reference.given - 1, count).astype(int)
     arrays = [array for index in spread if (array := reference.outputs[index][name]).size]
-    if first.dtype.kind not in "biuf" or not arrays:
-        return OutputKind(kind="values" if first.dtype.kind == "f" else "labels")
+    if not (is_float(first.dtype) or first.dtype.kind in "biu") or not arrays:
+        return OutputKind(kind="values" if is_float(first.dtype) else "labels")
     pooled = np.concatenate([array.ravel() for array in arrays])
     levels = pooled.dtype.kind in "iu" and rounds_a_float(model, name) and len(np.unique(pooled)) >= _LEAST_LEVELS
-    if pooled.dtype.kind != "f" and not levels:
+    if not is_float(pooled.dtype) and not levels:
         return OutputKind(kind="labels", fillers=_background(pooled, len(arrays)))
     fillers = [] if levels else _fillers(pooled)
     # Padding may bring out a filler that the samples do not show.

@@ -6,28 +6,54 @@ from functools import cached_property
 import numpy as np
 
 from mpsearch.analysis.groups import find_groups, find_twins
-from mpsearch.backends.cost import Cost
+from mpsearch.cost.prices import MoveCost, Prices
+from mpsearch.cost.work import Work, cpu_seconds
 from mpsearch.model.graph import Model
-from mpsearch.model.work import Work, cpu_seconds
-from mpsearch.records.assignment import Array, Mask
+from mpsearch.records.arrays import Array, Mask
+from mpsearch.records.assignment import Assignment, Move
+from mpsearch.records.formats import FORMATS, FP16, Precision
 from mpsearch.records.front import Goals
+from mpsearch.records.reasons import Reason
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """One move of a search. Its masks mark the nodes that move."""
+
     model: Model
     work: Work
-    cost: Cost
-    """Of the objective."""
+    prices: Prices
+    """The prices of the objective."""
     goals: Goals
-    held: dict[int, str]
-    """Flexible nodes that stay FP32 because of a pin or a guard, each with its reason."""
-    forced: Mask
-    """Nodes pinned to FP16."""
+    precisions: tuple[Precision, ...]
+    """The formats of the whole search."""
+    held: dict[int, Reason]
+    """The flexible nodes that a pin or a guard keeps in FP32."""
+    pinned_fp16: Mask
+    move: Move
+    offered: Mask
+    """The nodes that this move is meant for."""
+
+    @cached_property
+    def cost(self) -> MoveCost:
+        return self.prices.of_move(self.move)
+
+    @cached_property
+    def forced(self) -> Mask:
+        return self.pinned_fp16 & (self.move.target is FP16)
 
     @cached_property
     def free(self) -> Mask:
-        return self.model.flexible & ~self.model.mask(self.held) & ~self.forced
+        return self.offered & self._may_take[self.move.target] & ~self.move.base.narrowed
+
+    @cached_property
+    def _may_take(self) -> dict[Precision, Mask]:
+        model, op_types = self.model, [node.op_type for node in self.model.nodes]
+        unpinned = ~model.mask(self.held) & ~self.pinned_fp16
+        return {
+            precision: unpinned & model.supporting(precision) & ~np.isin(op_types, FORMATS[precision].refused_op_types)
+            for precision in self.precisions[1:]
+        }
 
     @cached_property
     def groups(self) -> Array:
@@ -37,12 +63,14 @@ class Problem:
     def twins(self) -> Array:
         return find_twins(self.model)
 
-    def legal(self, fp16: Mask) -> Mask:
-        """`fp16`, with every pin and guard honoured."""
-        return (fp16 & self.free) | self.forced
+    def legal(self, moved: Mask) -> Mask:
+        """Returns the mask with every pin and guard honoured."""
+        return (moved & self.free) | self.forced
 
-    def allows(self, fp16: Mask) -> bool:
-        return np.array_equal(fp16, self.legal(fp16))
+    def permitted(self, assignment: Assignment) -> Assignment:
+        """Returns any assignment with every pin and guard honoured, and only the formats of this search."""
+        kept = np.any([assignment.where(precision) & nodes for precision, nodes in self._may_take.items()], axis=0)
+        return Assignment(assignment.only(kept).with_precision(self.pinned_fp16, FP16).codes)
 
     def runs_in(self, seconds: float, extra: float = 0.0) -> int:
         """About how many emulated runs two cores do in that time, if each takes `extra` seconds more than usual.

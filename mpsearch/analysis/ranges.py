@@ -1,7 +1,7 @@
-"""Faults of range: activations that overflow, and constants that FP16 cannot hold.
+"""Faults of range: activations that overflow, and constants that a format cannot hold.
 
 The reference's value ranges name the suspects. Some are harmless, such as an attention mask, so each is tried in
-FP16 with the rest of the model in FP32, where no other fault can hide it or be blamed on it.
+the format with the rest of the model in FP32, where no other fault can hide it or be blamed on it.
 """
 
 from collections.abc import Collection, Iterable
@@ -9,25 +9,30 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpsearch.analysis.examiner import Examiner
 from mpsearch.analysis.groups import label_components
 from mpsearch.analysis.problem import Problem
-from mpsearch.records.assignment import FP16_MAX, Assignment, Mask
-from mpsearch.records.findings import Fault, FaultKind
+from mpsearch.analysis.screen import Screen
+from mpsearch.records.arrays import Mask
+from mpsearch.records.findings import Fault
+from mpsearch.records.formats import FORMATS
+from mpsearch.records.reasons import Cause
 
-_HARMLESS_NOISE, _HARMLESS_LOAD = 1e-5, 0.5
+_HARMLESS_NOISE = 1e-5
+_HARMLESS_LOAD = 0.5
 _MOST_SAMPLES = 3
 
 
 @dataclass
 class RangeSuspects:
     problem: Problem
-    examiner: Examiner
+    screen: Screen
     tensors: list[str] = field(init=False)
     """Those not shown to be harmless."""
 
     def __post_init__(self) -> None:
-        suspects = (*self.examiner.hot, *self.problem.model.out_of_range)
+        scorer, target = self.screen.scorer, self.problem.move.target
+        seen = (name for name in scorer.stressed[target] if name in scorer.reference.peaks)
+        suspects = (*seen, *self.problem.model.out_of_range(target))
         self.tensors = [name for name in suspects if self._nodes([name]).any()]
 
     def in_range(self) -> Mask:
@@ -35,7 +40,7 @@ class RangeSuspects:
 
     def prove(self, budget: int) -> None:
         """Releases what is harmless, in about `budget` experiments: twins together, then alone, then in parts."""
-        last = self.examiner.evaluations + budget
+        last = self.screen.scorer.evaluations + budget
         families: dict[frozenset[int], list[list[str]]] = {}
         for cluster in self._clusters():
             families.setdefault(frozenset(map(self._role, cluster)), []).append(cluster)
@@ -45,10 +50,10 @@ class RangeSuspects:
         for family in guilty:
             roles = dict.fromkeys(self._role(name) for name in family[0])
             for role in roles if len(roles) > 1 else ():
-                if self.examiner.evaluations < last:
+                if self.screen.scorer.evaluations < last:
                     self._release([name for cluster in family for name in cluster if self._role(name) == role])
         for cluster in (cluster for family in guilty if len(family) > 1 for cluster in family):
-            if self.examiner.evaluations < last:
+            if self.screen.scorer.evaluations < last:
                 self._release(cluster)
 
     def faults(self) -> list[Fault]:
@@ -78,32 +83,40 @@ class RangeSuspects:
         freed = self._nodes(self.tensors) & ~self._nodes(staying)
         if not freed.any():
             return False
-        examiner, assignment = self.examiner, Assignment.of(self.problem.legal(freed))
+        scorer, assignment = self.screen.scorer, self.problem.move.alone(self.problem.legal(freed))
 
         def harmless_on(samples: Iterable[int]) -> bool:
-            scores = examiner.on(assignment, samples, examiner.headroom)
+            scores = scorer.on(assignment, samples, scorer.headroom)
             return scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD
 
-        likeliest = [*examiner.peak_samples(tensors)[: _MOST_SAMPLES - 1], examiner.screen[0]]
-        padded = [index for index, variant in examiner.reference.variants.items() if variant.kind != "corner"]
+        likeliest = [*scorer.reference.peak_samples(tensors)[: _MOST_SAMPLES - 1], self.screen.samples[0]]
+        padded = [index for index, variant in scorer.reference.variants.items() if variant.kind != "corner"]
         harmless = harmless_on(likeliest) and (not padded or harmless_on(padded))
         if harmless:
             self.tensors = staying
         return harmless
 
     def _explain(self, cluster: list[str]) -> Fault:
-        model, peaks = self.problem.model, self.examiner.reference.peaks
-        nodes = tuple(np.flatnonzero(self._nodes(cluster)).tolist())
-        kind: FaultKind
-        if hot := [name for name in cluster if name in peaks]:
-            headroom, kind = self.examiner.headroom, "overflow"
-            name = max(hot, key=lambda name: peaks[name].on_samples)
-            top, where = peaks[name].on_samples, ""
-            if top * headroom <= FP16_MAX:
-                name = max(hot, key=lambda name: peaks[name].magnitude)
-                top, where = peaks[name].magnitude, f", {self.examiner.reference.labels[peaks[name].sample]}"
-            near = f"within {headroom:g}x of" if top <= FP16_MAX else "above"
-            reason = f"'{name}' reaches {top:.3g}, {near} the FP16 maximum of 65504{where}"
-        else:
-            kind, reason = "constant_range", f"the constant '{cluster[0]}' {model.out_of_range[cluster[0]]}"
-        return Fault(kind=kind, nodes=nodes, reason=f"{kind.replace('_', ' ')}: {reason}")
+        reference, headroom, target = (
+            self.screen.scorer.reference,
+            self.screen.scorer.headroom,
+            self.problem.move.target,
+        )
+        nodes, peaks, limit = (
+            tuple(np.flatnonzero(self._nodes(cluster)).tolist()),
+            reference.peaks,
+            FORMATS[target].largest,
+        )
+        if not (hot := [name for name in cluster if name in peaks]):
+            reason = Cause.CONSTANT_RANGE(
+                tensor=cluster[0], problem=self.problem.model.out_of_range(target)[cluster[0]]
+            )
+            return Fault(kind="constant_range", nodes=nodes, reason=reason.text)
+        name = max(hot, key=lambda name: peaks[name].on_samples)
+        top, sample = peaks[name].on_samples, None
+        if top * headroom <= limit:
+            name = max(hot, key=lambda name: peaks[name].magnitude)
+            top, sample = peaks[name].magnitude, reference.labels[peaks[name].sample]
+        cause = Cause.NEAR_OVERFLOW if top <= limit else Cause.OVERFLOW
+        reason = cause(tensor=name, peak=top, headroom=headroom, format=target.name, limit=limit, sample=sample)
+        return Fault(kind="overflow", nodes=nodes, reason=reason.text)

@@ -8,16 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mpsearch.backends.cpu import ExtremesSession, PlainSession
+from mpsearch.backends.onnxruntime.cpu import ExtremesSession, PlainSession
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import RANDOM
+from mpsearch.model.magnitudes import peak
 from mpsearch.model.protos import is_standard
-from mpsearch.model.rounding import peak
 from mpsearch.records.errors import CandidateError, InputError, some
-from mpsearch.records.progress import Progress
+from mpsearch.records.formats import is_float
+from mpsearch.records.reasons import Cause
 from mpsearch.records.signature import Outputs, Sample, Shape, Variant
 from mpsearch.similarity.comparer import Comparer, Row
 from mpsearch.similarity.rows import Ranked, observe_ranking
+from mpsearch.system.progress import Progress
 
 Run = Callable[[Sample], Outputs]
 log = logging.getLogger(__name__)
@@ -66,6 +68,11 @@ class Reference:
         whole = (index for index in range(self.given) if all(array.size for array in self.samples[index].values()))
         return max(whole, key=counts.__getitem__, default=None)
 
+    def peak_samples(self, tensors: Iterable[str]) -> list[int]:
+        """Returns the samples on which these tensors are largest, the most frequent first."""
+        counts = Counter(self.peaks[name].sample for name in tensors if name in self.peaks)
+        return [index for index, _ in counts.most_common()]
+
     def name(self, index: int) -> str:
         return f"a sample {self.variants[index].label}" if index in self.variants else f"sample {index}"
 
@@ -86,7 +93,7 @@ def open_cpu(model: Model, custom_ops: Sequence[Path]) -> Run:
     try:
         return PlainSession(model, custom_ops, inner_tensors(model)).run
     except CandidateError as error:
-        custom = dict.fromkeys(node.op_type for node in model.nodes if node.lock == "custom operator")
+        custom = dict.fromkeys(node.op_type for node in model.nodes if node.lock == Cause.CUSTOM_OPERATOR())
         fix = (
             f"For {some(custom)}, pass --custom-ops LIBRARY, or --backend tensorrt --plugins LIBRARY." if custom else ""
         )
@@ -160,7 +167,7 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
 
 
 def _has_nan_or_inf(values: np.ndarray) -> bool:
-    return values.dtype.kind == "f" and not np.isfinite(values).all()
+    return is_float(values.dtype) and not np.isfinite(values).all()
 
 
 def _rankers(model: Model) -> list[Node]:
@@ -171,7 +178,7 @@ def _record(model: Model, reference: Reference, tensors: Outputs) -> None:
     """Appends what is kept of the next sample's tensors."""
     index, peaks, rankings = len(reference.outputs), reference.peaks, {}
     for name, values in tensors.items():
-        if values.dtype.kind == "f" and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
+        if is_float(values.dtype) and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
             before = peaks[name].on_samples if name in peaks else 0.0
             peaks[name] = Peak(largest, index, before if index in reference.variants else largest)
     for node in _rankers(model):
@@ -206,14 +213,14 @@ def _check_repeatable(model: Model, run: Run, reference: Reference) -> None:
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
     """Parallel reductions may differ in the last bits."""
-    if first.shape != second.shape or first.dtype.kind != "f":
+    if first.shape != second.shape or not is_float(first.dtype):
         return np.array_equal(first, second)
     return np.allclose(first, second, rtol=0, atol=1e-5 * peak(first), equal_nan=True)
 
 
 def _check_finite(reference: Reference) -> None:
     for name in reference.outputs[0]:
-        arrays = [outputs[name] for outputs in reference.outputs if outputs[name].dtype.kind == "f"]
+        arrays = [outputs[name] for outputs in reference.outputs if is_float(outputs[name].dtype)]
         if any(np.isnan(array).any() for array in arrays):
             if not any(np.isfinite(array).any() for array in arrays):
                 raise InputError(

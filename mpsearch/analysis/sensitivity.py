@@ -1,7 +1,7 @@
 """Learns where rounding hurts, by bisection over topological ranges and over op types.
 
-A probe runs one set of nodes in FP16 and all others in FP32. Sets are halved where knowing more could change the
-answer most: where much is to gain and the noise is near or above what the gain is worth.
+A probe runs one set of nodes in the narrow format and all others in FP32. Sets are halved where knowing more could
+change the answer most: where much is to gain and the noise is near or above what the gain is worth.
 """
 
 from collections.abc import Iterable
@@ -10,14 +10,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mpsearch.analysis.bisection import halve
-from mpsearch.analysis.examiner import Examiner
 from mpsearch.analysis.groups import split_by
 from mpsearch.analysis.noise import NoiseModel, Observation
 from mpsearch.analysis.problem import Problem
-from mpsearch.records.assignment import Array, Assignment, Floats, Mask
-from mpsearch.records.progress import Progress
+from mpsearch.analysis.screen import Screen
+from mpsearch.records.arrays import Array, Floats, Mask
+from mpsearch.system.progress import Progress
 
-_BLOCK_LEVELS, _MOST_OP_TYPES, _MOST_SUSPECTS = 3, 8, 6
+_BLOCK_LEVELS = 3
+_MOST_OP_TYPES = 8
+_MOST_SUSPECTS = 6
 _FAULT_WORTH = 0.02
 """A set that fails on its own is halved as if it held this share of the gain, to name the nodes at fault."""
 
@@ -25,13 +27,13 @@ _FAULT_WORTH = 0.02
 @dataclass
 class Sensitivity:
     problem: Problem
-    examiner: Examiner
+    screen: Screen
     noise: NoiseModel
     progress: Progress
     observations: list[Observation] = field(default_factory=list)
 
-    def observe(self, fp16: Mask, noise: float) -> None:
-        self.observations.append((fp16, noise))
+    def observe(self, moved: Mask, noise: float) -> None:
+        self.observations.append((moved, noise))
 
     def refit(self, sweeps: int = 30) -> None:
         self.noise = self.noise.fit(self.observations, sweeps)
@@ -87,9 +89,9 @@ class Sensitivity:
         return np.flatnonzero(model.mask(found) & allowed & self.problem.free)
 
     def _probe(self, positions: Array) -> float:
-        fp16 = self.problem.legal(self.problem.model.mask(positions))
-        noise = self.examiner.on(Assignment.of(fp16), self.examiner.screen[:2]).noise
-        self.observe(fp16, noise)
+        moved = self.problem.legal(self.problem.model.mask(positions))
+        noise = self.screen.scorer.on(self.problem.move.alone(moved), self.screen.samples[:2]).noise
+        self.observe(moved, noise)
         self.progress.advance()
         return noise
 

@@ -1,7 +1,7 @@
 """The trade-off between cost and noise.
 
 For one price of noise, the cheapest assignment is a minimum cut, with Casts and roundings as edges. Sweeping the
-price gives a ladder of assignments from FP32 to the fastest, none with an FP16 island that does not pay.
+price gives a ladder of assignments from FP32 to the fastest, none with a narrow island that does not pay.
 """
 
 import itertools
@@ -14,23 +14,25 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from mpsearch.analysis.groups import split_by
 from mpsearch.analysis.noise import NoiseModel
-from mpsearch.backends.cost import Cost
-from mpsearch.records.assignment import Array, Floats, Mask
+from mpsearch.cost.prices import MoveCost
+from mpsearch.records.arrays import Array, Floats, Mask
 
-_CUTS, _RUNGS = 16, 64
+_CUTS = 16
+"""Each cut finds one corner of the convex hull, and takes a second on a long model."""
+_RUNGS = 64
 _INFINITE = 2**30 - 1
 """SciPy's capacities are 32-bit."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rung:
-    fp16: Mask
+    moved: Mask
     cost: float
     noise: float
 
 
-def cheapest(cost: Cost, allowed: Mask, forced: Mask, noise: NoiseModel | None = None, price: float = 0.0) -> Mask:
-    """The FP16 set between `forced` and `allowed` with the least cost + price * noise."""
+def cheapest(cost: MoveCost, allowed: Mask, forced: Mask, noise: NoiseModel | None = None, price: float = 0.0) -> Mask:
+    """Returns the mask between `forced` and `allowed` with the least cost + price * noise."""
     size, gain = len(allowed), cost.gain * allowed
     scale = _INFINITE / 4 / (np.abs(gain).sum() + cost.cast.sum() or 1)
     source, sink, count = size, size + 1, size + 2
@@ -40,25 +42,25 @@ def cheapest(cost: Cost, allowed: Mask, forced: Mask, noise: NoiseModel | None =
         whole = np.ceil(np.minimum(capacities * scale, _INFINITE))
         edges.append((np.broadcast_to(tails, whole.shape), np.broadcast_to(heads, whole.shape), whole))
 
-    def charge(members: sparse.csr_array, prices: Floats, if_any_fp16: bool) -> None:
-        """Each row's price is paid if any of its nodes is FP16, or if any is FP32."""
+    def charge(members: sparse.csr_array, prices: Floats, if_any_moves: bool) -> None:
+        """Each row's price is paid if any of its nodes moves, or if any stays."""
         nonlocal count
         rows, nodes = members.nonzero()
         helpers = count + np.arange(len(prices))
         count += len(prices)
-        if if_any_fp16:
+        if if_any_moves:
             link(nodes, helpers[rows], prices[rows])
             link(helpers, sink, prices)
         else:
             link(source, helpers, prices)
             link(helpers[rows], nodes, prices[rows])
 
-    # The source's side of the cut is FP16.
+    # The nodes on the source's side of the cut move.
     link(source, np.arange(size), np.where(forced, np.inf, np.maximum(gain, 0)))
     link(np.arange(size), sink, np.where(allowed | forced, np.maximum(-gain, 0), np.inf))
     casts = np.maximum(cost.cast, 1 / scale)
-    charge(cost.parties, casts, True)
-    charge(cost.parties[~cost.anchored], casts[~cost.anchored], False)
+    charge(cost.deciders, casts, True)
+    charge(cost.deciders[~cost.needs_fp32], casts[~cost.needs_fp32], False)
     if noise and price:
         charge(noise.sites, noise.site_noise * price, True)
     tails, heads, capacities = map(np.concatenate, zip(*edges, strict=True))
@@ -73,12 +75,12 @@ def cheapest(cost: Cost, allowed: Mask, forced: Mask, noise: NoiseModel | None =
 
 
 def make_ladder(
-    cost: Cost, noise: NoiseModel, allowed: Mask, forced: Mask, groups: Array, most_noise: float
+    cost: MoveCost, noise: NoiseModel, allowed: Mask, forced: Mask, groups: Array, most_noise: float
 ) -> list[Rung]:
     """Ever cheaper and noisier assignments, closely spaced up to `most_noise`."""
 
-    def rung(fp16: Mask) -> Rung:
-        return Rung(fp16, cost.total(fp16), noise.predict(fp16))
+    def rung(moved: Mask) -> Rung:
+        return Rung(moved, cost.total(moved), noise.predict(moved))
 
     def gap(pair: tuple[Rung, Rung]) -> float:
         low, high = pair
@@ -103,15 +105,15 @@ def make_ladder(
     rungs, per_node, span = list(hull), noise.per_node(), hull[0].cost - hull[-1].cost
     for low, high in itertools.pairwise(hull):
         if low.noise < most_noise and low.cost > high.cost:
-            parts = split_by(np.flatnonzero(high.fp16 & ~low.fp16), groups)
+            parts = split_by(np.flatnonzero(high.moved & ~low.moved), groups)
             by_yield = sorted(parts, key=lambda part: -cost.gain[part].sum() / (per_node[part].sum() + 1e-30))
             steps = min(len(parts), math.ceil(_RUNGS * (low.cost - high.cost) / span) + 1)
             for order in (parts, by_yield):
-                fp16 = low.fp16
+                moved = low.moved
                 for chunk in np.array_split(np.arange(len(parts)), max(steps, 1))[:-1]:
-                    fp16 = fp16.copy()
-                    fp16[np.concatenate([order[index] for index in chunk])] = True
-                    rungs.append(rung(fp16))
+                    moved = moved.copy()
+                    moved[np.concatenate([order[index] for index in chunk])] = True
+                    rungs.append(rung(moved))
     ladder: list[Rung] = []
     for item in sorted(rungs, key=lambda item: (item.noise, item.cost)):
         if not ladder or item.cost < ladder[-1].cost:

@@ -2,27 +2,30 @@
 
 import ctypes
 import os
-import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+import pynvml
 
 from mpsearch.records.errors import BackendUnavailableError
 
 _COMPUTE_CAPABILITY_ATTRIBUTES = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 _BUSY_PERCENT = 10
+T = TypeVar("T")
 
 
-def _smi(*arguments: str) -> str:
-    try:
-        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.strip()
-
-
-def _query(field: str, device: str) -> str:
-    return _smi(f"--query-gpu={field}", "--format=csv,noheader,nounits", f"--id={device}")
+def _ask_nvml(question: Callable[[], T]) -> T | None:
+    """Returns None where NVIDIA's management library is missing or has no answer, as on Jetson."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return question()
+        finally:
+            pynvml.nvmlShutdown()
+    return None
 
 
 def gpu_present() -> bool:
@@ -35,7 +38,8 @@ def gpu_present() -> bool:
                 "0x03"
             ):
                 return True
-    return any(Path(path).exists() for path in ("/dev/nvidia0", "/etc/nv_tegra_release")) or "GPU " in _smi("-L")
+    signs = ("/dev/nvidia0", "/etc/nv_tegra_release")
+    return any(Path(path).exists() for path in signs) or bool(_ask_nvml(pynvml.nvmlDeviceGetCount))
 
 
 def visible_device(index: int) -> str:
@@ -49,8 +53,16 @@ def visible_device(index: int) -> str:
 
 def busy_percent(index: int) -> int | None:
     """The GPU's load, if something is using it."""
-    load = _query("utilization.gpu", visible_device(index))
-    return int(load) if load.isdecimal() and int(load) > _BUSY_PERCENT else None
+    name = visible_device(index)
+
+    def utilization() -> int:
+        handle = (
+            pynvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID(name)
+        )
+        return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+    load = _ask_nvml(utilization)
+    return load if load and load > _BUSY_PERCENT else None
 
 
 def describe_gpu() -> dict[str, str | None]:
@@ -76,5 +88,5 @@ def describe_gpu() -> dict[str, str | None]:
         "gpu": name.value.decode(),
         "compute_capability": ".".join(str(part.value) for part in capability),
         "cuda": f"{version.value // 1000}.{version.value % 1000 // 10}",
-        "driver": _query("driver_version", visible_device(0)) or None,
+        "driver": _ask_nvml(pynvml.nvmlSystemGetDriverVersion),
     }

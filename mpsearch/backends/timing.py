@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from mpsearch.backends.runtime import Latencies
+from mpsearch.backends.isolation.runtime import Latencies
 from mpsearch.records.measurement import Timing
 
 Timer = Callable[[int], Latencies]

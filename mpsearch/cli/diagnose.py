@@ -12,7 +12,7 @@ from mpsearch.cli.terminal import GOAL_MISSED, Terminal, make_table, plain, term
 from mpsearch.records.errors import some
 
 if TYPE_CHECKING:
-    from mpsearch.pipeline.inspect import Inspection
+    from mpsearch.jobs.inspect import Inspection
 
 
 def debug(
@@ -24,7 +24,7 @@ def debug(
     ] = "quick",
     find_all: Annotated[bool, flag(SEARCH, "Go on past the first fault.", None, "--all")] = False,
     manifest: Annotated[Path | None, flag(SEARCH, "Debug this assignment, not all-FP16.", "FILE")] = None,
-    precision: Annotated[Literal["fp16", "fp32"], flag(SEARCH, "fp32 debugs the FP32 engine itself.", "P")] = "fp16",
+    precision: Annotated[str, flag(SEARCH, "Default: fp16. fp32 debugs the engine itself.", "P")] = "fp16",
     fp32: flags.Fp32 = None,
     saturate: Annotated[
         bool, flag(SEARCH, "Clamp constants to the FP16 range, as a search does.", None, "--saturate")
@@ -62,11 +62,11 @@ def debug(
 ) -> None:
     """Compare a backend with FP32 on the CPU, and cut out the smallest subgraph that fails."""
     with terminal(as_json) as screen:
-        from mpsearch.pipeline.debug import DebugRequest
-        from mpsearch.pipeline.debug import debug as run_debug
-        from mpsearch.records.assignment import Precision
+        from mpsearch.jobs.debug import DebugRequest
+        from mpsearch.jobs.debug import debug as run_debug
+        from mpsearch.records.formats import precision_named
 
-        request = DebugRequest(mode, find_all, manifest, Precision(precision), saturate, ntol)
+        request = DebugRequest(mode, find_all, manifest, precision_named(precision), saturate, ntol)
         result = run_debug(*flags.gather_with_model(context.params), request, screen)
         screen.say(
             *(
@@ -105,8 +105,8 @@ def inspect(
 ) -> None:
     """Summarize a model: its inputs, its work, and what stands in the way of FP16."""
     with terminal(as_json) as screen:
-        from mpsearch.pipeline.inspect import inspect as run_inspect
-        from mpsearch.pipeline.inspect import list_nodes
+        from mpsearch.jobs.inspect import inspect as run_inspect
+        from mpsearch.jobs.inspect import list_nodes
 
         if nodes is None:
             inspection = run_inspect(model, gather(context.params)[1], screen)
@@ -121,12 +121,14 @@ def inspect(
             for node in listed
         )
         screen.say("\n".join(lines))
-        screen.document([{"index": n.index, "name": n.name, "op_type": n.op_type, "lock": n.lock} for n in listed])
+        screen.document(
+            [{"index": n.index, "name": n.name, "op_type": n.op_type, "lock": n.lock and n.lock.text} for n in listed]
+        )
 
 
 def _show(screen: Terminal, inspection: "Inspection") -> None:
     from mpsearch.data.samples import show_shapes
-    from mpsearch.records.assignment import FP16_MAX
+    from mpsearch.records.formats import FORMATS, FP16
 
     found = inspection.summary
 
@@ -152,7 +154,8 @@ def _show(screen: Terminal, inspection: "Inspection") -> None:
     section("Nodes that stay FP32:", [f"{why}: {some(names)}" for why, names in found.never_fp16.items()])
     if found.largest:
         lines = [
-            f"{name}: {top:.3g} ({top / FP16_MAX:.2g} times the FP16 maximum)" for name, top in found.largest.items()
+            f"{name}: {top:.3g} ({top / FORMATS[FP16].largest:.2g} times the FP16 maximum)"
+            for name, top in found.largest.items()
         ]
         section("Tensors nearest to overflow:", lines)
     screen.say("", f"TensorRT parses it: {inspection.tensorrt}")

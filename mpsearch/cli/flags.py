@@ -77,7 +77,8 @@ AllowNewWeights = Annotated[
 
 def gather(arguments: Mapping[str, Any]) -> tuple[Path | None, "Options"]:
     """The model and the options: from a command's arguments, over those of its `--config`."""
-    from mpsearch.records.options import Options, make_options, read_definition
+    from mpsearch.cli.definition import read_definition
+    from mpsearch.records.options import Options, make_options
 
     model, defined = read_definition(Path(arguments["config"])) if arguments.get("config") else (None, {})
     given = {

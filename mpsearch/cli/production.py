@@ -29,7 +29,7 @@ def apply(
 ) -> None:
     """Write the mixed model from a manifest and the original model."""
     with terminal() as screen:
-        from mpsearch.pipeline.apply import apply as run_apply
+        from mpsearch.jobs.apply import apply as run_apply
 
         screen.say(f"Wrote {run_apply(manifest, model, output, allow_new_weights=allow_new_weights)}.")
 
@@ -43,8 +43,8 @@ def build(
 ) -> None:
     """Build the TensorRT engine with the recorded settings, and write its fingerprint beside it."""
     with terminal() as screen:
-        from mpsearch.pipeline.build import build as run_build
-        from mpsearch.records.manifest import Fingerprint
+        from mpsearch.export.manifest import Fingerprint
+        from mpsearch.jobs.build import build as run_build
 
         screen.stage("Building")
         environment = run_build(manifest, model, output, plugins or (), allow_new_weights)
@@ -74,7 +74,7 @@ def verify(
 ) -> None:
     """Measure a manifest again, and exit with 3 if it falls short of its goals."""
     with terminal(as_json) as screen:
-        from mpsearch.pipeline.verify import verify as run_verify
+        from mpsearch.jobs.verify import verify as run_verify
 
         if not data:
             raise InputError("verify needs samples. Pass them with --data.")
@@ -87,7 +87,7 @@ def verify(
             goal = f"the target is {found.target_qps:,.10g}" if found.target_qps else "the manifest has no target"
             screen.say(
                 f"QPS: {timing.qps:,.1f} ({timing.interval[0]:,.1f} to {timing.interval[1]:,.1f}), "
-                f"{found.environment.speed_label('measured')}; {goal}."
+                f"{found.environment.speed_label()}; {goal}."
             )
         else:
             screen.say("QPS was not checked: no engine ran, and an estimate is no measurement.")
@@ -110,8 +110,8 @@ def export(
     """Print a manifest as trtexec arguments or as a table of layers."""
     with terminal() as screen:
         from mpsearch.export import trtexec
+        from mpsearch.export.manifest import Manifest
         from mpsearch.export.tables import layer_rows, to_csv
-        from mpsearch.records.manifest import Manifest
 
         loaded = Manifest.load(manifest)
         if kind is Format.CSV:

@@ -19,6 +19,7 @@ def optimize(
     target_qps: flags.TargetQps = None,
     min_similarity: flags.MinSimilarity = None,
     objective: Annotated[str | None, flag(GOALS, "qps (default), or fp16-share, which needs no hardware.", "O")] = None,
+    precisions: Annotated[str | None, flag(GOALS, "What a layer may be. Default: fp32,fp16.", "LIST")] = None,
     headroom: Annotated[float | None, flag(GOALS, "How much values may grow on unseen data. Default: 2.", "X")] = None,
     data: flags.Data = None,
     validate_data: flags.ValidateData = None,
@@ -82,7 +83,7 @@ def demo(
     """Optimize a generated LSTM + attention + CNN model, whose all-FP16 version is wrong."""
     with terminal(as_json) as screen:
         from mpsearch.export.command import optimize_command
-        from mpsearch.pipeline.demo import write_demo
+        from mpsearch.jobs.demo import write_demo
 
         gather(context.params)
         model, data = write_demo(out)
@@ -94,9 +95,9 @@ def _optimize(
     screen: Terminal, model: Path, options: "Options", command: str | None = None, config: Path | None = None
 ) -> None:
     from mpsearch.cli.summary import finish
-    from mpsearch.pipeline.logfile import logging_to
-    from mpsearch.pipeline.optimize import run_optimize
-    from mpsearch.pipeline.result import Interrupted
+    from mpsearch.jobs.optimize import run_optimize
+    from mpsearch.workspace.logfile import logging_to
+    from mpsearch.workspace.result import Interrupted
 
     try:
         with logging_to(options, model, [config] if config else []):
@@ -128,7 +129,7 @@ def select(
     """Export another point of a study, with no new search."""
     with terminal(as_json) as screen:
         from mpsearch.cli.summary import finish
-        from mpsearch.pipeline.select import select as run_select
+        from mpsearch.jobs.select import select as run_select
 
         finish(screen, run_select(folder, gather(context.params)[1], trial, model, screen))
 
@@ -140,6 +141,6 @@ def dashboard(
 ) -> None:
     """Browse a study in optuna-dashboard."""
     with terminal():
-        from mpsearch.pipeline.dashboard import serve
+        from mpsearch.jobs.dashboard import serve
 
         serve(source, port, storage)

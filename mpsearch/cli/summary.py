@@ -5,15 +5,15 @@ import json
 import typer
 
 from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
-from mpsearch.export.reasons import fp32_patterns
-from mpsearch.pipeline.result import Result
 from mpsearch.records.errors import some
+from mpsearch.records.formats import PRECISIONS
+from mpsearch.workspace.result import SearchResult
 
 _MOST_POINTS, _MOST_PATTERNS = 8, 8
 _BASELINES = {"fp32": "FP32", "all-fp16": "all-FP16"}
 
 
-def finish(screen: Terminal, result: Result, interrupted: bool = False, command: str | None = None) -> None:
+def finish(screen: Terminal, result: SearchResult, interrupted: bool = False, command: str | None = None) -> None:
     """Shows the result, and exits with its status."""
     _show_front(screen, result)
     _show_fp32(screen, result)
@@ -57,15 +57,16 @@ def finish(screen: Terminal, result: Result, interrupted: bool = False, command:
     raise typer.Exit(status)
 
 
-def _show_front(screen: Terminal, result: Result) -> None:
+def _show_front(screen: Terminal, result: SearchResult) -> None:
     outcome, trials = result.manifest.result, result.trials
     speed = "qps" if outcome.objective == "qps" else "fp16_share"
     front = result.front["trial"].tolist()
     thinned = front[:: -(-len(front) // _MOST_POINTS)]
     shown = trials[trials["trial"].isin(thinned) | trials["chosen"] | trials["origin"].isin(_BASELINES)]
+    formats = "+".join(precision.name for precision in outcome.format_shares)
     table = make_table(
         ">trial", f">QPS\n{outcome.qps_source}", f">similarity\n{outcome.similarity_source}",
-        ">FP16\nmult-adds", ">FP16\nactivations", ">FP32\nlayers", "",
+        f">{formats}\nmult-adds", f">{formats}\nactivations", ">FP32\nlayers", "",
     )  # fmt: skip
     for row in shown.sort_values(speed, ascending=False).to_dict("records"):
         notes = [_BASELINES.get(row["origin"]), "chosen" * row["chosen"]]
@@ -86,10 +87,11 @@ def _show_front(screen: Terminal, result: Result) -> None:
         screen.say(f"pareto.csv has all {len(front)} points of the front.", style="dim")
 
 
-def _show_fp32(screen: Terminal, result: Result) -> None:
-    if patterns := fp32_patterns(result.manifest.layers):
-        screen.say("", "Kept in FP32:")
-    for pattern in patterns[:_MOST_PATTERNS]:
+def _show_fp32(screen: Terminal, result: SearchResult) -> None:
+    patterns, shown = result.patterns, None
+    for pattern in sorted(patterns[:_MOST_PATTERNS], key=lambda pattern: PRECISIONS.index(pattern.layers[0].precision)):
+        if shown is not (shown := pattern.layers[0].precision):
+            screen.say("", f"Kept in {shown.name}:")
         count = f"{len(pattern.layers)} layers, " if len(pattern.layers) > 1 else ""
         screen.say(f"  {pattern.name} ({count}{some(pattern.op_types.split(', '), 6)})")
         screen.say(f"    {pattern.reason}", style="dim")

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mpsearch.records.errors import InputError, MpsearchError, brief
-from mpsearch.records.progress import Progress
+from mpsearch.system.progress import Progress
 
 FAILED, BAD_INPUT, GOAL_MISSED, INTERRUPTED = 1, 2, 3, 130
 

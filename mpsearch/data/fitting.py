@@ -7,7 +7,7 @@ import numpy as np
 
 from mpsearch.data.shapes import check_symbols, fits
 from mpsearch.data.sources import Feed
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError, some, suggestion
 from mpsearch.records.signature import InputSpec, Sample, show_shape
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpsearch.data.random import LENGTH_NAME
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.signature import InputSpec, Sample, Variant
 
 _MASK_NAME = re.compile("mask|pad", re.IGNORECASE)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpsearch.data.shapes import Shapes, check_symbols, parse_entries
 from mpsearch.data.sources import MAX_ARRAY_BYTES
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError
 from mpsearch.records.signature import InputSpec, Sample, Shape
 

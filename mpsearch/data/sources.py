@@ -20,11 +20,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError, brief, some
-from mpsearch.records.files import read_text
 from mpsearch.records.signature import InputSpec, Shape
-from mpsearch.records.user_code import load_function, split_reference
+from mpsearch.system.files import read_text
+from mpsearch.system.user_code import load_function, split_reference
 
 MAX_ARRAY_BYTES = 8 << 30
 _FORMS = ".npz, .npy, Polygraphy .json, a folder of these, ONNX test_data_set_* folders, or file.py:function"

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from mpsearch.debug.comparator import Comparator
 from mpsearch.debug.diagnosis import Diagnosis, diagnose
-from mpsearch.debug.lab import Lab
 from mpsearch.debug.locate import Located, Locator
-from mpsearch.records.assignment import Assignment, Mask
-from mpsearch.records.progress import Progress
+from mpsearch.records.arrays import Mask
+from mpsearch.records.assignment import Assignment
+from mpsearch.system.progress import Progress
 
 _MOST_ROUNDS = 200
 
@@ -20,34 +21,36 @@ class Found:
     sample: int
 
 
-def find_faults(lab: Lab, assignment: Assignment, linear: bool, find_all: bool, progress: Progress) -> list[Found]:
+def find_faults(
+    comparator: Comparator, assignment: Assignment, linear: bool, find_all: bool, progress: Progress
+) -> list[Found]:
     """The faults that make the outputs fail. A bad tensor that the outputs do not mind is passed over."""
     faults: list[Found] = []
-    scores = lab.score(assignment)
+    scores = comparator.score(assignment)
     progress.stage("Locating")
     for _ in range(_MOST_ROUNDS):
-        floors = lab.comparer.goals.floors
+        floors = comparator.comparer.goals.floors
         worst = min(scores.outputs, key=lambda name: scores.outputs[name].similarity - floors[name])
         sample = scores.outputs[worst].worst_samples[0][0]
-        locator = Locator(lab, assignment, sample, lab.tensors(sample))
+        locator = Locator(comparator, assignment, sample, comparator.tensors(sample))
         # Marking every tensor can hide a fault, or the run can fail as a whole.
         located = (None if linear else locator.quick()) or locator.linear()
         if located is None:
             break
-        found = Found(located, diagnose(lab, located, assignment, locator.tensors), assignment, sample)
-        nodes = found.diagnosis.nodes & assignment.fp16
-        alone = Assignment.of((nodes | lab.model.mask(located.positions)) & assignment.fp16, assignment.saturate)
-        assignment = Assignment.of(assignment.fp16 & ~nodes, assignment.saturate)
-        scores = lab.score(assignment)
-        last = not nodes.any() or not (scores.failure or lab.comparer.goals.shortfalls(scores))
+        found = Found(located, diagnose(comparator, located, assignment, locator.tensors), assignment, sample)
+        nodes = found.diagnosis.nodes & assignment.narrowed
+        alone = assignment.only(nodes | comparator.model.mask(located.positions))
+        assignment = assignment.only(~nodes)
+        scores = comparator.score(assignment)
+        last = not nodes.any() or not (scores.failure or comparator.comparer.goals.shortfalls(scores))
         if twin := next(
-            (fault for fault in faults if _adjacent(lab, fault.diagnosis.nodes, found.diagnosis.nodes)), None
+            (fault for fault in faults if _adjacent(comparator, fault.diagnosis.nodes, found.diagnosis.nodes)), None
         ):
             merged = replace(twin.diagnosis, nodes=twin.diagnosis.nodes | nodes)
             faults = [replace(fault, diagnosis=merged) if fault is twin else fault for fault in faults]
         elif faults and not find_all:
             break
-        elif last or not lab.passes(alone):
+        elif last or not comparator.passes(alone):
             faults.append(found)
         progress.advance()
         if last:
@@ -55,9 +58,9 @@ def find_faults(lab: Lab, assignment: Assignment, linear: bool, find_all: bool, 
     return faults
 
 
-def _adjacent(lab: Lab, first: Mask, second: Mask) -> bool:
+def _adjacent(comparator: Comparator, first: Mask, second: Mask) -> bool:
     """Whether the two are one fault: a tensor joins them directly."""
-    model = lab.model
+    model = comparator.model
     written = ((node, model.writer[name]) for node in model.nodes for name in node.reads if name in model.writer)
     return any(
         (first[a.position] and second[b.position]) or (second[a.position] and first[b.position]) for a, b in written

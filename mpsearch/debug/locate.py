@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mpsearch.analysis.reference import inner_tensors
-from mpsearch.debug.lab import Lab, Outcome
+from mpsearch.debug.comparator import CaseResult, Comparator
 from mpsearch.debug.subgraph import Case
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.signature import Outputs
@@ -17,7 +17,7 @@ class Located:
     positions: list[int]
     """Of the subgraph's outer nodes, in the whole model."""
     case: Case
-    outcome: Outcome
+    outcome: CaseResult
 
 
 def first_failing(count: int, fails: Callable[[int], bool]) -> int | None:
@@ -40,23 +40,23 @@ def first_failing(count: int, fails: Callable[[int], bool]) -> int | None:
 class Locator:
     """For one assignment on one sample, whose FP32 values are `tensors`."""
 
-    lab: Lab
+    comparator: Comparator
     assignment: Assignment
     sample: int
     tensors: Outputs
 
     def quick(self) -> Located | None:
         """Compares every tensor in one pass, and walks back from the first bad one."""
-        model = self.lab.model
+        model = self.comparator.model
         relevant = set(self._relevant())
         names = [name for name in inner_tensors(model) if model.writer[name].position in relevant]
-        bad = self.lab.shadow(self.assignment, self.sample, {name: self.tensors[name] for name in names}).bad
+        bad = self.comparator.shadow(self.assignment, self.sample, {name: self.tensors[name] for name in names}).bad
         return self._walk_back(list(bad)[:1]) if bad else None
 
     def linear(self) -> Located | None:
         """Grows the graph from the inputs until it fails, then trims it from the inputs."""
         order = sorted(self._relevant())
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, CaseResult] = {}
 
         def fails(size: int) -> bool:
             outcomes[size] = self._try(order[:size], self._frontier(order[:size])).outcome
@@ -64,31 +64,33 @@ class Locator:
 
         if (size := first_failing(len(order), fails)) is None:
             return None
-        last = [name for name in self.lab.model.nodes[order[size - 1]].proto.output if name in self.tensors]
+        last = [name for name in self.comparator.model.nodes[order[size - 1]].proto.output if name in self.tensors]
         return self._walk_back(list(outcomes[size].bad)[:1] or last) or self._try(
             order[:size], self._frontier(order[:size])
         )
 
     def _relevant(self) -> list[int]:
-        return self.lab.cutter.ancestors(self.lab.comparer.metrics)
+        return self.comparator.cutter.ancestors(self.comparator.comparer.metrics)
 
     def _frontier(self, prefix: Sequence[int]) -> list[str]:
         """What the rest of the model, or its user, reads from these nodes."""
-        model, outer = self.lab.model, self.lab.cutter.outer
+        model, outer = self.comparator.model, self.comparator.cutter.outer
         written = (name for position in prefix for name in model.nodes[position].proto.output if name in self.tensors)
         return [
             name
             for name in written
-            if name in self.lab.comparer.metrics
+            if name in self.comparator.comparer.metrics
             or any(outer[n.position] > prefix[-1] for n in model.readers.get(name, ()))
         ]
 
     def _try(self, positions: Sequence[int], outputs: Sequence[str]) -> Located:
-        case = self.lab.cutter.cut(positions, outputs, self.tensors)
-        return Located(sorted(positions), case, self.lab.attempt(case, self.assignment) if outputs else Outcome({}, {}))
+        case = self.comparator.cutter.cut(positions, outputs, self.tensors)
+        return Located(
+            sorted(positions), case, self.comparator.attempt(case, self.assignment) if outputs else CaseResult({}, {})
+        )
 
     def _walk_back(self, outputs: Sequence[str]) -> Located | None:
-        cutter = self.lab.cutter
+        cutter = self.comparator.cutter
         cone = cutter.ancestors(outputs)
         size = first_failing(len(cone), lambda size: self._try(cone[:size], outputs).outcome.fails) if cone else None
         if size is None:

@@ -1,14 +1,21 @@
-"""Cuts a few nodes out of a model, as a model of their own that is fed the reference's values."""
+"""Cuts a few nodes out of a model, as a model of their own that is fed the reference's values.
+
+graphsurgeon makes the cut. The nodes are then copied from the original, because its export loses empty attributes and
+the types of sequences. onnx-ir's `extract` would need a copy of the whole model in its own form, weights included.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.load import assemble
-from mpsearch.records.assignment import Array, Assignment
+from mpsearch.records.arrays import Array
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.signature import Outputs, Sample
 
 _MOST_SHAPE_VALUES = 8
@@ -22,11 +29,10 @@ class Case:
 
     def assignment(self, whole: Model, assignment: Assignment) -> Assignment:
         """The part of the whole model's assignment that falls in this case."""
-        fp16 = assignment.fp16
-        mine = (
-            n.position for n in self.model.nodes if n.name in whole.by_name and fp16[whole.by_name[n.name].position]
+        codes = (
+            assignment.codes[whole.by_name[n.name].position] if n.name in whole.by_name else 0 for n in self.model.nodes
         )
-        return Assignment.of(self.model.mask(mine) & self.model.flexible, assignment.saturate)
+        return Assignment(bytes(codes), assignment.saturate).only(self.model.flexible)
 
 
 class Cutter:
@@ -61,22 +67,16 @@ class Cutter:
 
     def cut(self, positions: Iterable[int], outputs: Sequence[str], tensors: Mapping[str, Array]) -> Case:
         """Shapes are fixed to those in `tensors`. Values that are no tensors bring their writers along."""
-        model, chosen = self.model, set(positions)
-        while (
-            extra := {
-                model.writer[name].position
-                for position in chosen
-                for name in self.reads(position)
-                if name not in tensors and name in model.writer
-            }
-            - chosen
-        ):
-            chosen |= extra
-        nodes = [model.nodes[position].proto for position in sorted(chosen)]
-        written = {name for node in nodes for name in node.output}
-        needed = dict.fromkeys(
-            name for position in sorted(chosen) for name in self.reads(position) if name not in written
-        )
+        model, chosen, wires = self.model, set(positions), cache(gs.Variable)
+        cut = gs.Graph(outputs=[*map(wires, outputs)])
+        for position in self.members:
+            node = model.nodes[position]
+            if written := [name for name in node.proto.output if name and (position in chosen or name not in tensors)]:
+                ends = [*map(wires, self.reads(position))], [*map(wires, written)]
+                cut.nodes.append(gs.Node(node.op_type, node.name, None, *ends))
+        nodes = [model.by_name[node.name].proto for node in cut.cleanup().nodes]
+        own = {name for node in nodes for name in node.output}
+        needed = dict.fromkeys(wire.name for node in cut.nodes for wire in node.inputs if wire.name not in own)
         initializers = [tensor for tensor in model.proto.graph.initializer if tensor.name in needed]
         inputs = {name: tensors[name] for name in needed if name not in model.constants}
         for name, values in list(inputs.items()):

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from mpsearch.analysis.guards import guarded_nodes
+from mpsearch.analysis.guards import Guards
 from mpsearch.analysis.reference import Peak
-from mpsearch.backends.refusals import refused_nodes
+from mpsearch.backends.tensorrt.refusals import refused_nodes
+from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model
 from mpsearch.model.schemas import opsets
-from mpsearch.model.work import Work
-from mpsearch.records.assignment import Precision
+from mpsearch.records.formats import FP16, FP32
+from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import show_shape
 
 _MOST = 10
@@ -55,12 +56,13 @@ def summarize_model(model: Model, work: Work, peaks: Mapping[str, Peak]) -> Summ
     counts = Counter(node.op_type for node in model.nodes)
     rows = [OpTypeRow(str(name), counts[name], *map(float, pair)) for name, *pair in zip(names, *shares, strict=True)]
     never: dict[str, list[str]] = {}
-    guarded = dict.fromkeys(guarded_nodes(model), "computes an index, a count, a shape or a scale") | refused_nodes(
-        model
+    guarded: dict[int, Reason | str] = dict.fromkeys(
+        Guards(model, model.outputs).held, "computes an index, a count, a shape or a scale"
     )
+    guarded |= refused_nodes(model)
     for node in model.nodes:
-        if node.fixed is Precision.FP32 or node.position in guarded:
-            never.setdefault(node.lock or guarded[node.position], []).append(node.name)
+        if node.fixed is FP32 or node.position in guarded:
+            never.setdefault(str(node.lock or guarded[node.position]), []).append(node.name)
     heaviest = [
         position for position in np.argsort(-work.multiply_adds, kind="stable")[:5] if work.multiply_adds[position]
     ]
@@ -75,7 +77,7 @@ def summarize_model(model: Model, work: Work, peaks: Mapping[str, Peak]) -> Summ
         multiply_adds=float(work.multiply_adds.sum()),
         op_types=sorted(rows, key=lambda row: (-row.multiply_add_share - row.activation_share, -row.nodes)),
         heaviest={model.nodes[position].name: float(work.multiply_adds[position] / total) for position in heaviest},
-        out_of_range=model.out_of_range,
+        out_of_range=model.out_of_range(FP16),
         never_fp16=never,
         largest={name: peaks[name].magnitude for name in largest},
     )

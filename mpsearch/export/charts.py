@@ -1,19 +1,24 @@
 """The report's charts, as Plotly figures."""
 
 import html
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mpsearch.export.manifest import Manifest
 from mpsearch.model.graph import Model
-from mpsearch.records.assignment import FP16_MAX, FP16_MIN_NORMAL, Array, Floats, Mask
+from mpsearch.records.arrays import Array, Floats
+from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, label
 from mpsearch.records.front import Choice, Goals, Point, find_origin
-from mpsearch.records.manifest import Manifest
 
 Figure = dict[str, Any]
-FP16_COLOUR, FP32_COLOUR, _GREY, _RED = "#2b7bba", "#e08214", "#a8adb4", "#c0392b"
-_MOST_BINS, _LEAST_ERROR = 1000, 1e-7
+COLOURS = dict(zip(PRECISIONS, itertools.cycle(["#e08214", "#2b7bba", "#7b52ab", "#1a9850", "#8c564b"])))
+_GREY = "#a8adb4"
+_RED = "#c0392b"
+_MOST_BINS = 1000
+_LEAST_ERROR = 1e-7
 
 
 def _figure(traces: list[dict[str, Any]], height: int, x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Figure:
@@ -48,7 +53,7 @@ def front_chart(manifest: Manifest, choice: Choice, points: Sequence[Point], goa
             ],
             "mode": mode,
             "marker": marker,
-            "line": {"color": FP16_COLOUR},
+            "line": {"color": COLOURS[FP16]},
         }
 
     front = [
@@ -61,15 +66,19 @@ def front_chart(manifest: Manifest, choice: Choice, points: Sequence[Point], goa
     speeds += [goals.target_qps] if goals.target_qps else []
     traces = [
         trace("other trials", [point for point in points if point not in front], color=_GREY, size=6),
-        trace("front", front, "lines+markers", color=FP16_COLOUR, size=8),
-        trace("FP32", [find_origin(points, "fp32")], color=FP32_COLOUR, size=13, symbol="square"),
+        trace("front", front, "lines+markers", color=COLOURS[FP16], size=8),
+        trace("FP32", [find_origin(points, "fp32")], color=COLOURS[FP32], size=13, symbol="square"),
         trace("all-FP16", [find_origin(points, "all-fp16")], color=_RED, size=13, symbol="x"),
         trace("chosen", [choice.point], color="#1a9850", size=19, symbol="star"),
         _line(f"floor {goals.min_similarity:g}", [min(speeds), max(speeds)], [floor] * 2, _RED),
     ]
     if goals.target_qps:
         traces.append(_line("target", [goals.target_qps] * 2, [least, 1], "#444", "dot"))
-    speed = f"QPS, {manifest.environment.speed_label(result.qps_source)}" if goals.objective == "qps" else "FP16 share"
+    speed = (
+        f"QPS, {manifest.environment.speed_label()}"
+        if goals.objective == "qps"
+        else f"{label(*result.format_shares)} share"
+    )
     title = f"1 - similarity, {result.similarity_source} (0 is drawn at the top)"
     y = {"title": {"text": title}, "type": "log", "autorange": "reversed", "exponentformat": "e", "dtick": 1}
     return _figure(traces, 440, {"title": {"text": html.escape(speed)}}, y)
@@ -85,9 +94,9 @@ def _label(model: Model, position: int) -> str:
     return html.escape(f"{model.nodes[position].name[-120:]} ({model.nodes[position].op_type})", quote=False)
 
 
-def precision_chart(model: Model, fp32: Mask) -> Figure:
+def precision_chart(model: Model, codes: Array) -> Figure:
     """A column of many layers counts as FP32 if any of them is, so that a single layer stays visible."""
-    bins = _bins(model)
+    bins, fp32, last = _bins(model), codes == 0, len(PRECISIONS) - 1
     labels = [
         _label(model, part[fp32[part].argmax()])
         + (f": {fp32[part].sum()} of {len(part)} layers FP32" if len(part) > 1 else "")
@@ -96,23 +105,23 @@ def precision_chart(model: Model, fp32: Mask) -> Figure:
     strip = {
         "type": "heatmap",
         "x": [model.nodes[part[0]].index for part in bins],
-        "z": [[int(fp32[part].any()) for part in bins]],
+        "z": [[0 if fp32[part].any() else int(codes[part].max()) for part in bins]],
         "text": [labels],
         "hoverinfo": "x+text",
-        "colorscale": [[0, FP16_COLOUR], [1, FP32_COLOUR]],
+        "colorscale": [[code / last, colour] for code, colour in enumerate(COLOURS.values())],
         "zmin": 0,
-        "zmax": 1,
+        "zmax": last,
         "showscale": False,
     }
     return _figure([strip], 130, {"title": {"text": "node index"}}, {"visible": False})
 
 
-def range_chart(model: Model, fp32: Mask, peaks: Floats, headroom: float) -> Figure:
+def range_chart(model: Model, codes: Array, peaks: Floats, headroom: float) -> Figure:
     tops = [position for part in _bins(model) if peaks[position := part[peaks[part].argmax()]]]
-    ends, ceiling = [model.nodes[0].index, model.nodes[-1].index], 1e12
+    ends, ceiling, half = [model.nodes[0].index, model.nodes[-1].index], 1e12, FORMATS[FP16]
     traces = [
         {
-            "name": name,
+            "name": f"{precision.name} layer",
             "x": [model.nodes[position].index for position in shown],
             "y": [min(peaks[position], ceiling) for position in shown],
             "text": [f"{_label(model, position)}: {peaks[position]:.3g}" for position in shown],
@@ -120,13 +129,13 @@ def range_chart(model: Model, fp32: Mask, peaks: Floats, headroom: float) -> Fig
             "mode": "markers",
             "marker": {"color": colour, "size": 5},
         }
-        for name, colour, wanted in (("FP16 layer", FP16_COLOUR, False), ("FP32 layer", FP32_COLOUR, True))
-        for shown in [[position for position in tops if fp32[position] == wanted]]
+        for code, (precision, colour) in enumerate(COLOURS.items())
+        if (shown := [position for position in tops if codes[position] == code])
     ]
     traces += [
-        _line("FP16 maximum", ends, [FP16_MAX] * 2, _RED),
-        _line("headroom", ends, [FP16_MAX / headroom] * 2, _RED, "dot"),
-        _line("smallest normal FP16", ends, [FP16_MIN_NORMAL] * 2, _GREY),
+        _line("FP16 maximum", ends, [half.largest] * 2, _RED),
+        _line("headroom", ends, [half.largest / headroom] * 2, _RED, "dot"),
+        _line("smallest normal FP16", ends, [float(half.limits.smallest_normal)] * 2, _GREY),
     ]
     y = {"title": {"text": "largest magnitude (drawn up to 1e12)"}, "type": "log", "exponentformat": "e"}
     return _figure(traces, 380, {"title": {"text": "node index"}}, y)

@@ -1,66 +1,84 @@
-"""Why each FP32 layer is FP32, and the same grouped by repeated pattern."""
+"""Says why each layer is not in the first narrow format, and groups such layers by repeated pattern."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpsearch.records.assignment import Precision
+from mpsearch.export.manifest import Manifest
+from mpsearch.model.graph import Model
 from mpsearch.records.findings import Findings
+from mpsearch.records.formats import FP32, PRECISIONS, Precision, label
 from mpsearch.records.front import Choice, Goals, Point
 from mpsearch.records.manifest import Layer
+from mpsearch.records.reasons import Cause, Reason
+
+_NO_FAULT = {
+    *(Cause.NO_GAIN, Cause.CASTS_COST_MORE, Cause.FALLBACK, Cause.UNTRIED, Cause.UNQUALIFIED, Cause.STOPPED),
+    *(Cause.FAILED_ON_ENGINE, Cause.FAILED_EMULATION, Cause.NOT_CHOSEN, Cause.PINNED),
+}
 
 
-def explain_fp32(
+def explain_layers(
+    model: Model,
     choice: Choice,
     points: Sequence[Point],
     goals: Goals,
-    findings: Findings | None,
-    held: Mapping[int, str],
+    findings: Mapping[Precision, Findings | None],
+    held: Mapping[int, Reason],
     stopped_early: bool,
-) -> dict[int, str]:
-    """A reason for every position; the most specific one wins."""
-    size = choice.point.assignment.size
-    if choice.fp16_buys_nothing:
-        reasons = dict.fromkeys(range(size), "speed: FP16 buys nothing on this device")
+) -> dict[int, Reason]:
+    """Returns the most specific reason by position. `findings` has an entry for each move, in order."""
+    (first, *later), assignment = findings, choice.point.assignment
+    if choice.buys_nothing:
+        reasons = dict.fromkeys(range(len(model.nodes)), Cause.NO_GAIN(format=label(*findings)))
     elif not choice.point.qualifies(goals):
-        reasons = dict.fromkeys(range(size), "fallback: this point does not qualify")
+        reasons = dict.fromkeys(range(len(model.nodes)), Cause.FALLBACK())
     else:
-        reasons = dict(enumerate(_from_trials(points, goals, size, stopped_early)))
-    if findings:
-        if not choice.fp16_buys_nothing:
-            unprofitable = np.flatnonzero(findings.in_range.fp16 & ~findings.fastest.fp16).tolist()
-            reasons |= dict.fromkeys(unprofitable, "speed: by estimate, FP16 here saves less than its Casts cost")
-        reasons |= {position: fault.reason for fault in findings.faults for position in fault.nodes}
-    return reasons | dict(held)
+        reasons = dict(enumerate(_from_trials(points, goals, first, stopped_early)))
+    reasons |= _from_findings(findings[first], choice)
+    for precision in later:
+        for position, reason in _from_findings(findings[precision], choice).items():
+            if not assignment.codes[position]:
+                reasons[position] = replace(reasons[position], text=f"{reasons[position]}; {reason}")
+    kept = (
+        node
+        for node in model.nodes
+        if node.fixed is FP32 or (node.flexible and PRECISIONS[assignment.codes[node.position]] is not first)
+    )
+    return {node.position: node.lock or held.get(node.position) or reasons[node.position] for node in kept}
 
 
-def _from_trials(points: Sequence[Point], goals: Goals, size: int, stopped_early: bool) -> list[str]:
-    """For each node, what the trials that have it in FP16 show. Each line below overrules those above."""
-    reasons = np.full(size, "search: no trial has this layer in FP16", object)
-    for point in points:
-        if not goals.passes(point.measurement.scores):
-            measured = point.measurement.similarity_source == "measured"
-            reasons[point.assignment.fp16] = (
-                "engine: no trial with this layer in FP16 passed on the engine"
-                if measured
-                else "accuracy: every trial with this layer in FP16 misses the floor or its margins"
-            )
-    for point in points:
-        if goals.passes(point.measurement.scores):
-            reasons[point.assignment.fp16] = "search: no trial that qualifies has this layer in FP16"
+def _from_findings(findings: Findings | None, choice: Choice) -> dict[int, Reason]:
+    if findings is None:
+        return {}
+    unprofitable = findings.in_range.narrowed & ~findings.fastest.narrowed & (not choice.buys_nothing)
+    reasons = dict.fromkeys(
+        np.flatnonzero(unprofitable).tolist(), Cause.CASTS_COST_MORE(format=findings.precision.name)
+    )
+    return reasons | {position: fault.typed_reason for fault in findings.faults for position in fault.nodes}
+
+
+def _from_trials(points: Sequence[Point], goals: Goals, precision: Precision, stopped_early: bool) -> list[Reason]:
+    """Says for each node what the trials that have it in this format show. Each step overrules those before it."""
+    name = precision.name
+    reasons = np.full(len(points[0].assignment.codes), Cause.UNTRIED(format=name), object)
+    for point in sorted(points, key=lambda point: goals.passes(point.measurement.scores)):
+        failed = Cause.FAILED_ON_ENGINE if point.measurement.similarity_source == "measured" else Cause.FAILED_EMULATION
+        cause = Cause.UNQUALIFIED if goals.passes(point.measurement.scores) else failed
+        reasons[point.assignment.where(precision)] = cause(format=name)
     if stopped_early:
-        reasons[:] = "search: it stopped before FP16 was shown to pass here"
+        reasons.fill(Cause.STOPPED(format=name))
     for point in sorted(points, key=lambda point: point.speed(goals.objective)):
         if point.qualifies(goals):
-            reasons[point.assignment.fp16] = f"choice: FP16 passes here in trial {point.trial}, which was not chosen"
+            reasons[point.assignment.where(precision)] = Cause.NOT_CHOSEN(format=name, trial=point.trial)
     return list(reasons)
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """FP32 layers with one kind of reason, whose names differ only in their numbers."""
+    """Layers with one format and one kind of reason, whose names differ only in their numbers."""
 
     name: str
     layers: tuple[Layer, ...]
@@ -75,19 +93,20 @@ class Pattern:
         return self.layers[0].reason or ""
 
 
-def fp32_patterns(layers: Iterable[Layer]) -> list[Pattern]:
-    """Faults first, then by size."""
-    groups: dict[tuple[str, str], list[Layer]] = {}
-    for layer in layers:
-        if layer.precision is Precision.FP32:
-            reason = re.sub(r"'.*'|\d[\d.e+-]*|, (above|within).*", "", layer.reason or "")
-            block = "" if reason.startswith((*_NO_FAULT, "decision")) else _numberless(layer.name.rpartition("/")[0])
-            groups.setdefault((reason, block), []).append(layer)
-    patterns = [Pattern(_common_name(members), tuple(members)) for members in groups.values()]
-    return sorted(patterns, key=lambda pattern: (pattern.reason.startswith(_NO_FAULT), -len(pattern.layers)))
-
-
-_NO_FAULT = ("accuracy", "speed", "fallback", "engine", "search", "choice", "pinned")
+def find_patterns(model: Model, manifest: Manifest, reasons: Mapping[int, Reason]) -> list[Pattern]:
+    """Returns the patterns of faults first, and then by size."""
+    groups: dict[tuple[Cause, str, Precision], list[Layer]] = {}
+    for layer in manifest.layers:
+        if reason := reasons.get(model.by_name[layer.name].position):
+            cause = Cause.OVERFLOW if reason.cause is Cause.NEAR_OVERFLOW else reason.cause
+            block = _numberless(layer.name.rpartition("/")[0])
+            if cause in (*_NO_FAULT, Cause.DECISION, Cause.UNSEEN_DECISION):
+                block = ""
+            elif cause in (Cause.BUILD, Cause.RECORDED):
+                block = _numberless(reason.text)
+            groups.setdefault((cause, block, layer.precision), []).append(layer)
+    ordered = sorted(groups, key=lambda key: (key[0] in _NO_FAULT, -len(groups[key])))
+    return [Pattern(_common_name(groups[key]), tuple(groups[key])) for key in ordered]
 
 
 def _numberless(name: str) -> str:

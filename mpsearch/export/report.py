@@ -1,7 +1,6 @@
 """report.html: one page that works offline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
@@ -9,24 +8,15 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from mpsearch.export import charts
-from mpsearch.export.reasons import fp32_patterns
+from mpsearch.export.manifest import Manifest
+from mpsearch.export.reasons import Pattern
 from mpsearch.model.graph import Model
-from mpsearch.records.assignment import Mask, Precision
+from mpsearch.records.arrays import Mask
 from mpsearch.records.findings import Profile
+from mpsearch.records.formats import FP32, PRECISIONS
 from mpsearch.records.front import Choice, Point
-from mpsearch.records.manifest import Manifest
 from mpsearch.records.measurement import Scores
 from mpsearch.records.study import Request
-
-
-@dataclass(frozen=True)
-class Appraisal:
-    """A last look at the chosen point, which needs the samples."""
-
-    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """Similarity by output and metric."""
-    warnings: tuple[str, ...] = ()
-    missed: tuple[str, ...] = ()
 
 
 def render_report(
@@ -36,14 +26,18 @@ def render_report(
     points: Sequence[Point],
     request: Request,
     profile: Profile,
-    appraisal: Appraisal,
     *,
+    metrics: Mapping[str, Mapping[str, float]],
+    patterns: Sequence[Pattern],
     verdict: str,
     missed: Sequence[str],
     validation: Scores | None,
 ) -> str:
-    fp32 = model.mask(
-        model.by_name[layer.name].position for layer in manifest.layers if layer.precision is Precision.FP32
+    codes = np.array(
+        [
+            PRECISIONS.index(node.fixed) if node.fixed else choice.point.assignment.codes[node.position]
+            for node in model.nodes
+        ]
     )
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("mpsearch.export", "."), autoescape=True, undefined=jinja2.StrictUndefined
@@ -55,15 +49,16 @@ def render_report(
         validation=validation,
         figures={
             "front": charts.front_chart(manifest, choice, points, request.goals),
-            "precision": charts.precision_chart(model, fp32),
-            "ranges": charts.range_chart(model, fp32, profile.peaks, manifest.result.headroom),
+            "precision": charts.precision_chart(model, codes),
+            "ranges": charts.range_chart(model, codes, profile.peaks, manifest.result.headroom),
         },
-        patterns=fp32_patterns(manifest.layers),
+        patterns=patterns,
         scores=choice.point.measurement.scores.outputs,
         floors=request.goals.floors,
-        appraisal=appraisal,
-        metric_names=list(next(iter(appraisal.metrics.values()), ())),
-        op_types=_op_type_rows(model, fp32, profile),
+        metrics=metrics,
+        metric_names=list(next(iter(metrics.values()), ())),
+        op_types=_op_type_rows(model, codes == 0, profile),
+        colours={p.name: charts.COLOURS[p] for p in (*manifest.result.format_shares, FP32)},
         command=request.command,
         plotly=get_plotlyjs(),
     )

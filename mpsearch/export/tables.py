@@ -5,8 +5,9 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mpsearch.export.manifest import Manifest
 from mpsearch.records.front import Choice, Goals, Point
-from mpsearch.records.manifest import Figures, Manifest
+from mpsearch.records.manifest import Figures
 from mpsearch.records.measurement import Measurement
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")

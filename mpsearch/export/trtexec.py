@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mpsearch.records.assignment import Precision
+from mpsearch.export.manifest import Manifest
 from mpsearch.records.errors import some
-from mpsearch.records.manifest import BuildSettings, Layer, Manifest
+from mpsearch.records.formats import FP16, label
+from mpsearch.records.manifest import BuildSettings, Layer
 from mpsearch.records.signature import show_shape
 
 
@@ -31,10 +32,14 @@ def strongly_typed(manifest: Manifest, mixed: str) -> Arguments:
 def weakly_typed(manifest: Manifest, original: str) -> Arguments:
     """For trtexec 8.4 to 10.x, which ignores a layer name that it does not find."""
     words, problems = _build_words(manifest.build)
-    kept = [layer for layer in manifest.layers if layer.precision is Precision.FP32]
+    kept = [layer for layer in manifest.layers if layer.precision is not FP16]
     problems += [f"layer '{layer.name}' must be FP32, but {why}" for layer in kept if (why := _unwritable(layer))]
     clamped = some(manifest.saturated_constants)
-    cautions = [f"mixed.onnx clamps {clamped} to the FP16 range; a weakly typed build rounds by its own rule"]
+    cautions = [f"mixed.onnx clamps {clamped} to the FP16 range; a weakly typed build rounds by its own rule"] * bool(
+        clamped
+    )
+    if others := label(*dict.fromkeys(layer.precision for layer in kept)):
+        cautions.append(f"the {others} layers are given as FP32 here, so the manifest's QPS does not hold")
     head = [f"--onnx={original}"]
     if len(kept) < len(manifest.layers):
         head.append("--fp16")
@@ -44,7 +49,7 @@ def weakly_typed(manifest: Manifest, original: str) -> Arguments:
             outputs = ",".join(f"{layer.name}:fp32" for layer in writable if layer.float_output)
             head += ["--precisionConstraints=obey", f"--layerPrecisions={precisions}"]
             head += [f"--layerOutputTypes={outputs}"] if outputs else []
-    return Arguments([*head, *words], problems, cautions if clamped else ())
+    return Arguments([*head, *words], problems, cautions)
 
 
 def _unwritable(layer: Layer) -> str | None:

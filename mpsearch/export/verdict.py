@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from mpsearch.records.assignment import Precision
+from mpsearch.export.manifest import Manifest
 from mpsearch.records.errors import some
+from mpsearch.records.formats import FP32, label
 from mpsearch.records.front import Choice, Goals, Point, find_origin
-from mpsearch.records.manifest import Manifest
 
 STOPPED_EARLY = (
     "The search stopped before it tried its best candidate, so a faster answer may exist. "
@@ -20,23 +20,28 @@ EARLIER_RELEASE = (
 def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals: Goals, *, rejected: bool) -> str:
     """`rejected` says that the chosen point fails on --validate-data."""
     result = manifest.result
-    speed = f"{result.qps or 0:,.1f} QPS ({manifest.environment.speed_label(result.qps_source)})"
+    speed = f"{result.qps or 0:,.1f} QPS ({manifest.environment.speed_label()})"
     similarity = f"similarity {result.similarity:.6g} ({result.similarity_source})"
     start = "Do not ship this: it fails on --validate-data. " if rejected else ""
-    if choice.fp16_buys_nothing:
-        return f"{start}FP16 buys nothing for this model on this device, so the answer is FP32: {speed}, {similarity}."
+    formats = label(*result.format_shares)
+    if choice.buys_nothing:
+        start += f"{formats} buys nothing for this model on this device"
+        return f"{start}, so the answer is FP32: {speed}, {similarity}."
     if choice.point.origin == "fp32":
         faster = faster_than(choice.point, points, goals)
         why = ""
         if faster and not any(point.qualifies(goals) for point in faster):
             gain = "is faster" if goals.objective == "qps" else "was tried"
-            why = f" FP16 {gain}, but no such trial qualifies{_all_fp16(points, goals)}."
+            why = f" {formats} {gain}, but no such trial qualifies{_all_fp16(points, goals)}."
         return f"{start}The answer is FP32: {speed}, {similarity}.{why}"
-    kept = sum(layer.precision is Precision.FP32 for layer in manifest.layers)
+    kept = sum(layer.precision is FP32 for layer in manifest.layers)
     ratio = f", {result.qps / result.fp32.qps:.2f}x FP32," if result.qps and result.fp32 and result.fp32.qps else ""
+    first, *others = result.format_shares.items()
+    work = f"{first[1].multiply_adds:.1%} of the multiply-adds in {first[0].name}"
+    work += "".join(f" and {shares.multiply_adds:.1%} in {precision.name}" for precision, shares in others)
     return (
-        f"{start}With {kept:,} of {len(manifest.layers):,} layers in FP32 and {result.fp16_mac_share:.1%} of the "
-        f"multiply-adds in FP16, the model gives {speed}{ratio} at {similarity}{_all_fp16(points, goals)}."
+        f"{start}With {kept:,} of {len(manifest.layers):,} layers in FP32 and {work}, "
+        f"the model gives {speed}{ratio} at {similarity}{_all_fp16(points, goals)}."
     )
 
 
@@ -69,7 +74,7 @@ def exclusions(choice: Choice, points: Sequence[Point], goals: Goals) -> Iterato
             f"With the margin, the derived samples and the headroom, trial {unsafe[0].trial} falls to {expected:.6g}."
         )
     if refused := excluded.get("does not build"):
-        yield f"Left off the front for an FP16 node that the build check refused: {_trials(refused)}."
+        yield f"Left off the front because the build check refused a node: {_trials(refused)}."
 
 
 def _trials(points: Sequence[Point]) -> str:

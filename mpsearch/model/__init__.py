@@ -1,1 +1,1 @@
-"""Loading a model, and rewriting it with Casts."""
+"""An ONNX file is loaded and normalised here."""

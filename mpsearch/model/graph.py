@@ -1,7 +1,7 @@
 """The normalised model: a flat table of nodes, and who writes and reads each tensor."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,12 @@ import onnx
 from onnx import TensorProto
 
 from mpsearch.model.kinds import Kind, kind_of
-from mpsearch.model.rounding import peak, range_problem
-from mpsearch.records.assignment import FP16_MAX, Array, Assignment, Mask, Precision
+from mpsearch.model.magnitudes import peak, range_problem
+from mpsearch.model.schemas import find_schema, formals, opsets
+from mpsearch.records.arrays import Array, Mask
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import FORMATS, FP16, Precision
+from mpsearch.records.reasons import Reason
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +32,18 @@ class Node:
     """The position of the If, Loop or Scan whose body holds it."""
     reads: tuple[str, ...]
     writes: tuple[str, ...]
-    half_reads: frozenset[int]
-    """The slots of `reads` that are FP16 when the node is."""
-    half_writes: frozenset[int]
+    flexible_reads: frozenset[int]
+    """The slots of `reads` that have the node's format."""
+    flexible_writes: frozenset[int]
     fixed: Precision | None
     """The precision of a float node that has no choice."""
-    lock: str | None
+    lock: Reason | None
     """Why it has none."""
     generated_name: bool
 
     @property
     def flexible(self) -> bool:
-        return bool(self.half_reads or self.half_writes)
+        return bool(self.flexible_reads or self.flexible_writes)
 
     @property
     def is_layer(self) -> bool:
@@ -67,6 +71,7 @@ class Model:
     """In topological order; the nodes of a body follow their owner."""
     dtypes: dict[str, int]
     constants: dict[str, Array]
+    _out_of_range: dict[Precision, dict[str, str]] = field(default_factory=dict, repr=False)
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
@@ -94,16 +99,16 @@ class Model:
         return readers
 
     @cached_property
-    def half_writer(self) -> dict[str, int]:
-        """For each tensor that is FP16 when its writer is, the writer's position."""
-        return {node.writes[slot]: node.position for node in self.nodes for slot in sorted(node.half_writes)}
+    def flexible_writer(self) -> dict[str, int]:
+        """For each tensor that has its writer's format, the writer's position."""
+        return {node.writes[slot]: node.position for node in self.nodes for slot in sorted(node.flexible_writes)}
 
     @cached_property
     def touching(self) -> dict[str, list[int]]:
-        """For each FP32 tensor, the positions of the nodes that round it if they are FP16."""
-        touching = {name: [position] for name, position in self.half_writer.items()}
+        """For each FP32 tensor, the positions of the nodes that round it if they are narrow."""
+        touching = {name: [position] for name, position in self.flexible_writer.items()}
         for node in self.nodes:
-            for name in dict.fromkeys(node.reads[slot] for slot in sorted(node.half_reads)):
+            for name in dict.fromkeys(node.reads[slot] for slot in sorted(node.flexible_reads)):
                 touching.setdefault(name, []).append(node.position)
         return touching
 
@@ -111,11 +116,31 @@ class Model:
     def flexible(self) -> Mask:
         return np.array([node.flexible for node in self.nodes], bool)
 
-    @cached_property
-    def out_of_range(self) -> dict[str, str]:
-        """The constants that FP16 cannot hold and a flexible node reads, each with its problem."""
-        problems = {name: range_problem(self.constants[name]) for name in self.touching if name in self.constants}
-        return {name: problem for name, problem in problems.items() if problem}
+    def supporting(self, precision: Precision) -> Mask:
+        """Returns the flexible nodes whose schema, at the model's opset, allows this narrow format."""
+        versions, wanted = opsets(self.proto), f"tensor({FORMATS[precision].dtype.name})"
+
+        def allows(node: Node) -> bool:
+            schema = find_schema(node.proto, versions)
+            assert schema is not None
+            inputs, outputs = (
+                formals(schema.inputs, len(node.proto.input)),
+                formals(schema.outputs, len(node.proto.output)),
+            )
+            sides = (inputs, node.flexible_reads), (outputs, node.flexible_writes)
+            return all(
+                wanted in formal.types for side, slots in sides for slot, formal in enumerate(side) if slot in slots
+            )
+
+        # Having an FP16 form is what makes a node flexible.
+        return self.flexible if precision is FP16 else np.array([n.flexible and allows(n) for n in self.nodes], bool)
+
+    def out_of_range(self, precision: Precision) -> dict[str, str]:
+        """Returns the constants that a format cannot hold and a flexible node reads, each with its problem."""
+        if precision not in self._out_of_range:
+            problems = {n: range_problem(self.constants[n], precision) for n in self.touching if n in self.constants}
+            self._out_of_range[precision] = {name: problem for name, problem in problems.items() if problem}
+        return self._out_of_range[precision]
 
     @cached_property
     def derived_from_constants(self) -> frozenset[str]:
@@ -139,17 +164,18 @@ class Model:
         mask[list(positions)] = True
         return mask
 
-    def saturated(self, fp16: Mask) -> list[str]:
-        """The constants that these FP16 nodes read although they do not fit."""
-        return sorted(name for name in self.out_of_range if fp16[self.touching[name]].any())
-
-    def overflows(self, constant: str) -> bool:
-        """Whether a constant is too large for FP16. Others in `out_of_range` are too small."""
-        return peak(self.constants[constant]) > FP16_MAX
+    def saturated(self, assignment: Assignment) -> dict[str, bool]:
+        """Returns the constants that are read in a format that cannot hold them: True if too large, else too small."""
+        return {
+            name: peak(self.constants[name]) > FORMATS[precision].largest
+            for precision in assignment.precisions
+            for name in sorted(self.out_of_range(precision))
+            if assignment.where(precision)[self.touching[name]].any()
+        }
 
     def all_fp16(self) -> Assignment:
         """The baseline: every node that can be FP16, with plain rounding and no guard."""
-        return Assignment.of(self.flexible, saturate=not self.out_of_range)
+        return Assignment.of(self.flexible, saturate=not self.out_of_range(FP16))
 
     def all_fp32(self) -> Assignment:
         return Assignment.of(self.mask())

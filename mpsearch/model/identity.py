@@ -6,8 +6,8 @@ import json
 import onnx
 
 from mpsearch.model.graph import Model
-from mpsearch.records.files import file_digest
 from mpsearch.records.manifest import ModelIdentity
+from mpsearch.system.files import file_digest
 
 
 def identify(model: Model) -> ModelIdentity:

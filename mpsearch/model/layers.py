@@ -3,34 +3,34 @@
 from collections.abc import Mapping, Sequence
 
 from mpsearch.model.graph import Model
-from mpsearch.records.assignment import Assignment, Precision
+from mpsearch.model.schemas import opsets
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, some, suggestion
+from mpsearch.records.formats import FP32, PRECISIONS
 from mpsearch.records.manifest import Layer, ModelIdentity
+from mpsearch.records.reasons import Cause, Reason
 
 
-def to_layers(model: Model, assignment: Assignment, reasons: Mapping[int, str]) -> tuple[Layer, ...]:
-    """`reasons` holds, by position, why each flexible FP32 node is FP32."""
-    fp16, layers = assignment.fp16, []
-    for node in model.nodes:
-        if node.is_layer:
-            precision = node.fixed or (Precision.FP16 if fp16[node.position] else Precision.FP32)
-            reason = None if precision is Precision.FP16 else node.lock or reasons[node.position]
-            layers.append(
-                Layer(
-                    name=node.name,
-                    op_type=node.op_type,
-                    precision=precision,
-                    reason=reason,
-                    generated_name=node.generated_name,
-                    float_output=all(model.is_float(name) for name in node.proto.output if name),
-                )
-            )
-    return tuple(layers)
+def to_layers(model: Model, assignment: Assignment, reasons: Mapping[int, Reason]) -> tuple[Layer, ...]:
+    """Lists every node that computes in floats. `reasons` are by position."""
+    return tuple(
+        Layer(
+            name=node.name,
+            op_type=node.op_type,
+            precision=node.fixed or PRECISIONS[code],
+            reason=reasons[node.position].text if node.position in reasons else None,
+            generated_name=node.generated_name,
+            float_output=all(model.is_float(name) for name in node.proto.output if name),
+        )
+        for node, code in zip(model.nodes, assignment.codes, strict=True)
+        if node.is_layer
+    )
 
 
 def from_layers(model: Model, layers: Sequence[Layer]) -> Assignment:
-    """The assignment that `layers` spell out, which may have been edited by hand."""
-    fp16, seen = model.mask(), set()
+    """Returns the assignment that `layers` spell out, which may have been edited by hand."""
+    codes, seen = bytearray(len(model.nodes)), set()
+    supporting = {precision: model.supporting(precision) for precision in {item.precision for item in layers} - {FP32}}
     for layer in layers:
         node = model.by_name.get(layer.name)
         if node is None or not node.is_layer:
@@ -38,13 +38,15 @@ def from_layers(model: Model, layers: Sequence[Layer]) -> Assignment:
             raise InputError(f"The manifest names the layer '{layer.name}', which {model.path} does not have.{hint}")
         if layer.name in seen:
             raise InputError(f"The manifest lists the layer '{layer.name}' twice. Keep one line.")
-        if node.fixed not in (None, layer.precision):
-            raise InputError(f"Layer '{layer.name}' cannot be {layer.precision}: {node.lock}. Set it to {node.fixed}.")
+        if layer.precision is not (usable := node.fixed or FP32):
+            if node.fixed or not supporting[layer.precision][node.position]:
+                why = node.lock or Cause.NO_SUCH_FORM(format=layer.precision.name, opset=opsets(model.proto).get(""))
+                raise InputError(f"Layer '{layer.name}' cannot be {layer.precision}: {why}. Set it to {usable}.")
+            codes[node.position] = PRECISIONS.index(layer.precision)
         seen.add(layer.name)
-        fp16[node.position] = node.flexible and layer.precision is Precision.FP16
     if missing := [node.name for node in model.nodes if node.flexible and node.name not in seen]:
         raise InputError(f"The manifest gives no precision for {some(missing)}. Restore the missing lines.")
-    return Assignment.of(fp16)
+    return Assignment(bytes(codes))
 
 
 def describe_difference(model: Model, found: ModelIdentity, wanted: ModelIdentity, layers: Sequence[Layer]) -> str:

@@ -13,13 +13,15 @@ from mpsearch.model import weights
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind, kind_of
 from mpsearch.model.limits import TOO_DEEP
+from mpsearch.model.magnitudes import range_problem
 from mpsearch.model.normalise import Normalised, normalise
 from mpsearch.model.operands import Operands, classify, reads_of, writes_of
 from mpsearch.model.protos import all_graphs, bodies, is_standard
-from mpsearch.model.rounding import range_problem
 from mpsearch.model.schemas import element_types, opsets
-from mpsearch.records.assignment import Array, Precision
+from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError, brief
+from mpsearch.records.formats import FP16, FP32, Precision
+from mpsearch.records.reasons import Cause
 
 OLDEST_OPSET = 7
 # It warns about what `normalise` reports or mends itself.
@@ -116,9 +118,9 @@ def _nodes(normalised: Normalised, dtypes: Mapping[str, int], constants: Mapping
         if proto.op_type == "DequantizeLinear":
             dequantized.update(writes)
         elif kind_of(proto.op_type) is Kind.HEAVY and dequantized.issuperset(reads[:2]):
-            operands = Operands(lock="runs as a quantized kernel, which a Cast would prevent")
+            operands = Operands(lock=Cause.QUANTIZED_KERNEL())
         elif wide_inputs.intersection(reads):
-            operands = Operands(lock="reads an input whose default value is outside the FP16 range")
+            operands = Operands(lock=Cause.WIDE_INPUT())
         fixed = None if operands.reads or operands.writes else _own_precision(proto, dtypes)
         yield Node(
             position=position,
@@ -129,10 +131,10 @@ def _nodes(normalised: Normalised, dtypes: Mapping[str, int], constants: Mapping
             owner=positions.get(owner),
             reads=reads,
             writes=writes,
-            half_reads=operands.reads,
-            half_writes=operands.writes,
+            flexible_reads=operands.reads,
+            flexible_writes=operands.writes,
             fixed=fixed,
-            lock=operands.lock if fixed is Precision.FP32 else "FP16 in the original model" if fixed else None,
+            lock=operands.lock if fixed is FP32 else Cause.ALREADY_FP16() if fixed else None,
             generated_name=proto.name in normalised.generated,
         )
 
@@ -144,7 +146,7 @@ def _own_precision(node: onnx.NodeProto, dtypes: Mapping[str, int]) -> Precision
     for names in (node.output, node.input):
         kinds = {dtypes.get(name, TensorProto.UNDEFINED) for name in names if name}
         if kinds & {TensorProto.FLOAT, TensorProto.UNDEFINED}:
-            return Precision.FP32
+            return FP32
         if TensorProto.FLOAT16 in kinds:
-            return Precision.FP16
+            return FP16
     return None

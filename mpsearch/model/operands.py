@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from mpsearch.model.magnitudes import range_problem
 from mpsearch.model.protos import bodies, is_standard
-from mpsearch.model.rounding import range_problem
 from mpsearch.model.schemas import NOT_A_TENSOR, UNKNOWN, Formal, find_schema, formals
-from mpsearch.records.assignment import FP16_MAX
+from mpsearch.records.formats import FORMATS, FP16
+from mpsearch.records.reasons import Cause, Reason
 
 _POSITION_OPERANDS = {"roi", "indices", "depth", "ratio"}
 """Formal parameters that hold a position or a setting and not data, if they have a type of their own."""
@@ -18,11 +19,11 @@ _POSITION_OPERANDS = {"roi", "indices", "depth", "ratio"}
 
 @dataclass(frozen=True)
 class Operands:
-    """The slots that turn from FP32 to FP16 with the node, or why there are none."""
+    """The FP32 slots that follow the node's format, or why there are none."""
 
     reads: frozenset[int] = frozenset()
     writes: frozenset[int] = frozenset()
-    lock: str | None = None
+    lock: Reason | None = None
 
 
 def reads_of(node: onnx.NodeProto) -> tuple[str, ...]:
@@ -44,28 +45,28 @@ def classify(node: onnx.NodeProto, dtypes: Mapping[str, int], versions: Mapping[
     reads, writes = reads_of(node), writes_of(node)
     schema = find_schema(node, versions)
     if schema is None:
-        return Operands(lock="custom operator")
+        return Operands(lock=Cause.CUSTOM_OPERATOR())
     kinds = {dtypes.get(name, UNKNOWN) for name in (*reads, *writes) if name}
     float_reads, float_writes = (
         frozenset(slot for slot, name in enumerate(names) if dtypes.get(name) == TensorProto.FLOAT)
         for names in (reads, writes)
     )
     if UNKNOWN in kinds:
-        return Operands(lock="the type of an operand is unknown")
+        return Operands(lock=Cause.UNKNOWN_TYPE())
     if NOT_A_TENSOR in kinds:
-        return Operands(lock="works on a sequence or optional, which keeps its type")
+        return Operands(lock=Cause.SEQUENCE())
     if "QuantizeLinear" in node.op_type or "DequantizeLinear" in node.op_type or node.op_type.startswith("QLinear"):
-        return Operands(lock="part of the model's quantization")
+        return Operands(lock=Cause.QUANTIZATION())
     if is_standard(node, "If", "Loop", "Scan"):
         return Operands(float_reads, float_writes)
     if _has_wide_attribute(node):
-        return Operands(lock="an attribute is outside the FP16 range")
+        return Operands(lock=Cause.WIDE_ATTRIBUTE())
     if is_standard(node, "Cast", "ConstantOfShape"):
-        return Operands(writes=float_writes, lock=None if float_writes else "converts to a fixed type")
+        return Operands(writes=float_writes, lock=None if float_writes else Cause.FIXED_CAST())
     if takes_any_type(node):
         return Operands()
     if any(item.t.data_type == TensorProto.FLOAT for item in node.attribute):
-        return Operands(lock="holds FP32 weights in its attributes")
+        return Operands(lock=Cause.ATTRIBUTE_WEIGHTS())
 
     inputs, outputs = formals(schema.inputs, len(node.input)), formals(schema.outputs, len(node.output))
     written = {formal.type_str for formal in schema.outputs}
@@ -73,24 +74,25 @@ def classify(node: onnx.NodeProto, dtypes: Mapping[str, int], versions: Mapping[
     def allows_half(slot: int, declared: list[Formal]) -> bool:
         return slot < len(declared) and {"tensor(float16)", "tensor(float)"} <= set(declared[slot].types)
 
-    half_reads = frozenset(
+    flexible_reads = frozenset(
         slot
         for slot in float_reads
         if allows_half(slot, inputs)
         and (inputs[slot].name not in _POSITION_OPERANDS or inputs[slot].type_str in written)
     )
-    half_writes = frozenset(slot for slot in float_writes if allows_half(slot, outputs))
-    if {outputs[slot].type_str for slot in half_writes} - {inputs[slot].type_str for slot in half_reads}:
-        return Operands(lock="its output type does not follow its inputs")
-    if not half_reads or is_standard(node, "BitCast"):
-        return Operands(lock=f"has no FP16 form at opset {versions.get(node.domain, versions.get(''))}")
-    return Operands(half_reads, half_writes)
+    flexible_writes = frozenset(slot for slot in float_writes if allows_half(slot, outputs))
+    if {outputs[slot].type_str for slot in flexible_writes} - {inputs[slot].type_str for slot in flexible_reads}:
+        return Operands(lock=Cause.FIXED_OUTPUT())
+    if not flexible_reads or is_standard(node, "BitCast"):
+        return Operands(lock=Cause.NO_SUCH_FORM(format="FP16", opset=versions.get(node.domain, versions.get(""))))
+    return Operands(flexible_reads, flexible_writes)
 
 
 def _has_wide_attribute(node: onnx.NodeProto) -> bool:
+    largest = FORMATS[FP16].largest
     for item in node.attribute:
         # Clip's bounds default to the FP32 limits, and clip nothing in FP16 either.
-        if item.type == onnx.AttributeProto.FLOAT and node.op_type != "Clip" and FP16_MAX < abs(item.f) < np.inf:
+        if item.type == onnx.AttributeProto.FLOAT and node.op_type != "Clip" and largest < abs(item.f) < np.inf:
             return True
         if item.t.data_type == TensorProto.FLOAT and node.op_type == "ConstantOfShape":
             return range_problem(numpy_helper.to_array(item.t)) is not None

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 
 from mpsearch.model.graph import Model, Node
-from mpsearch.records.assignment import Mask, Precision
+from mpsearch.records.arrays import Mask
 from mpsearch.records.errors import InputError, some, suggestion
+from mpsearch.records.formats import FP16, FP32
 
 
 def select_nodes(model: Model, pattern: str) -> list[Node]:
@@ -26,8 +27,8 @@ def select_nodes(model: Model, pattern: str) -> list[Node]:
 
 def resolve_pins(model: Model, fp32: Sequence[str], fp16: Sequence[str]) -> tuple[Mask, Mask]:
     """The flexible nodes pinned to FP32, and those pinned to FP16."""
-    masks = {precision: model.mask() for precision in Precision}
-    for precision, patterns in ((Precision.FP32, fp32), (Precision.FP16, fp16)):
+    masks = {FP32: model.mask(), FP16: model.mask()}
+    for precision, patterns in ((FP32, fp32), (FP16, fp16)):
         for pattern in patterns:
             nodes = select_nodes(model, pattern)
             layers = [node for node in nodes if node.is_layer]
@@ -41,6 +42,6 @@ def resolve_pins(model: Model, fp32: Sequence[str], fp16: Sequence[str]) -> tupl
             if not any(node.flexible or node.fixed is precision for node in layers):
                 raise InputError(f"--{precision} '{pattern}' cannot hold: '{layers[0].name}': {layers[0].lock}.")
             masks[precision] |= model.mask(node.position for node in layers if node.flexible)
-    if both := [node.name for node in model.nodes if all(mask[node.position] for mask in masks.values())]:
+    if both := [node.name for node in model.nodes if masks[FP32][node.position] and masks[FP16][node.position]]:
         raise InputError(f"--fp32 and --fp16 both match {some(both)}. Narrow one of them.")
-    return masks[Precision.FP32], masks[Precision.FP16]
+    return masks[FP32], masks[FP16]

@@ -1,6 +1,6 @@
-"""Walks over ONNX protos."""
+"""Walks over ONNX protos. onnx-ir has such walks only for its own graphs, and a copy into those costs seconds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
@@ -28,6 +28,11 @@ def clone(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def is_standard(node: onnx.NodeProto, *op_types: str) -> bool:

@@ -1,6 +1,10 @@
 """Large tensors, kept out of the proto so that it stays cheap to copy and under protobuf's 2 GB.
 
 In their place the proto holds stubs: tensors whose external data location is a key into a table of arrays.
+
+onnx-ir's lazy and external tensors are not used for this. Shape inference, the checker and ONNX Runtime all take
+protos, and onnx-ir loads a lazy tensor whenever it makes one. Its external tensors need a file, which the weights of
+an ordinary model and those rounded on the fly do not have.
 """
 
 import math
@@ -12,7 +16,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.model.protos import all_graphs, all_nodes, bodies, is_standard
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError
 
 LARGE = 16_384
@@ -90,7 +94,7 @@ def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> 
                 array = np.ascontiguousarray(weight(location(tensor)))
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 make_stub(tensor, data_path.name, offset=file.tell(), length=array.nbytes)
-                file.write(array.data)
+                file.write(array.view(np.uint8).data)
     path.write_bytes(model.SerializeToString(deterministic=True))
 
 

@@ -1,57 +1,95 @@
-"""An assignment: the precision of every node of a normalised model."""
+"""An assignment gives every node a format. A move changes some nodes of one from one format to another."""
 
 import base64
 import hashlib
 import zlib
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
-"""A flag per node, in the order of `Model.nodes`."""
-
-FP16_MAX = 65504.0
-FP16_MIN_NORMAL = 2.0**-14
-FP16_MIN = 2.0**-24
-
-
-class Precision(StrEnum):
-    FP32 = "fp32"
-    FP16 = "fp16"
+from mpsearch.records.arrays import Array, Mask
+from mpsearch.records.formats import FP16, FP32, PRECISIONS, Precision
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """Which nodes run in FP16, as packed bits. Only the all-FP16 baseline leaves constants unsaturated."""
-
-    bits: bytes
-    size: int
+    codes: bytes
+    """The code of each node's format. A node that has no choice counts as FP32."""
     saturate: bool = True
+    """Whether constants are clamped to their format's range. Only the all-FP16 baseline does without."""
 
     @classmethod
-    def of(cls, fp16: Mask, saturate: bool = True) -> Self:
-        return cls(np.packbits(fp16).tobytes(), len(fp16), saturate)
+    def of(cls, nodes: Mask, saturate: bool = True, precision: Precision = FP16) -> "Assignment":
+        """Puts `nodes` in one narrow format, and all others in FP32."""
+        return cls(bytes(len(nodes)), saturate).with_precision(nodes, precision)
 
     @property
-    def fp16(self) -> Mask:
-        return np.unpackbits(np.frombuffer(self.bits, np.uint8), count=self.size).astype(bool)
+    def array(self) -> Array:
+        return np.frombuffer(self.codes, np.uint8)
+
+    @property
+    def narrowed(self) -> Mask:
+        return self.array.astype(bool)
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The narrow formats that it uses."""
+        return tuple(precision for code, precision in enumerate(PRECISIONS) if code and code in self.codes)
+
+    def where(self, precision: Precision) -> Mask:
+        nodes: Mask = self.array == PRECISIONS.index(precision)
+        return nodes
+
+    def with_precision(self, nodes: Mask, precision: Precision) -> "Assignment":
+        return Assignment(np.where(nodes, np.uint8(PRECISIONS.index(precision)), self.array).tobytes(), self.saturate)
+
+    def only(self, nodes: Mask) -> "Assignment":
+        """Keeps the formats of `nodes`, and puts all others in FP32."""
+        return self.with_precision(~nodes, FP32)
 
     @property
     def key(self) -> str:
-        """A short name, fit for a file."""
-        return hashlib.sha256(self.bits + bytes([self.saturate])).hexdigest()[:16]
+        """A short name that is fit for a file."""
+        packed = b"".join(name.encode() + bits for name, bits in self._bits().items())
+        return hashlib.sha256(packed + bytes([self.saturate])).hexdigest()[:16]
 
     def encode(self) -> str:
-        """The form that studies store."""
-        rounding = "saturate" if self.saturate else "plain"
-        return f"{self.size}:{rounding}:{base64.b64encode(zlib.compress(self.bits)).decode()}"
+        """Returns the form that studies store: the size, the rounding, and a bit per node for each narrow format."""
+        fields = (name + base64.b64encode(zlib.compress(bits)).decode() for name, bits in self._bits().items())
+        return ":".join([str(len(self.codes)), "saturate" if self.saturate else "plain", *fields])
 
     @classmethod
-    def decode(cls, text: str) -> Self:
-        size, rounding, packed = text.split(":")
-        return cls(zlib.decompress(base64.b64decode(packed)), int(size), rounding == "saturate")
+    def decode(cls, text: str) -> "Assignment":
+        size, rounding, *fields = text.split(":")
+        assignment = cls(bytes(int(size)), rounding == "saturate")
+        for name, _, packed in (item.rpartition(" ") for item in fields):
+            bits = np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.uint8)
+            assignment = assignment.with_precision(np.unpackbits(bits, count=int(size)) > 0, Precision(name or FP16))
+        return assignment
+
+    def _bits(self) -> dict[str, bytes]:
+        """FP16 comes first, always and with no name, as version 1 of studies has it."""
+        names = {FP16: ""} | {precision: f"{precision} " for precision in self.precisions if precision is not FP16}
+        return {name: np.packbits(self.where(precision)).tobytes() for precision, name in names.items()}
+
+
+@dataclass(frozen=True)
+class Move:
+    """Each FP32 node of `base` either stays or moves to `target`. So a mask says all, and a search stays binary."""
+
+    base: Assignment
+    target: Precision
+
+    def apply(self, moved: Mask) -> Assignment:
+        return self.base.with_precision(moved, self.target)
+
+    def alone(self, moved: Mask) -> Assignment:
+        """Returns the moved nodes with all others in FP32, where no other fault can hide theirs."""
+        return Assignment.of(moved, precision=self.target)
+
+    def moved(self, assignment: Assignment) -> Mask:
+        return assignment.where(self.target)
+
+    def reaches(self, assignment: Assignment) -> bool:
+        """Tells whether `assignment` differs from the base only by this move."""
+        return assignment.only(~self.moved(assignment)).codes == self.base.codes

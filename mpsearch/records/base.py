@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
 
-from mpsearch.records.assignment import Assignment, Floats
+from mpsearch.records.arrays import Floats
+from mpsearch.records.assignment import Assignment
 
 
 class Record(BaseModel):

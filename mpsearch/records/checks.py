@@ -3,10 +3,11 @@
 from mpsearch.records.base import Record
 from mpsearch.records.front import Goals
 from mpsearch.records.measurement import Scores
+from mpsearch.records.reasons import Cause, Reason
 
 
 class Refusal(Record):
-    """Nodes with which in FP16 a model was refused, and with which in FP32 it was not."""
+    """A model was refused with these nodes in a narrow format, and accepted with them in FP32."""
 
     nodes: tuple[int, ...]
     reason: str
@@ -40,16 +41,26 @@ class Checks(Record):
         return self.model_copy(update={"validations": self.validations | {trial: validation}})
 
     @property
-    def refused(self) -> dict[int, str]:
+    def refused(self) -> dict[int, Reason]:
         """The reason for each refused node, by position."""
-        return {position: refusal.reason for refusal in self.refusals for position in refusal.nodes}
+        return {position: Reason(Cause.BUILD, item.reason) for item in self.refusals for position in item.nodes}
 
 
 class BuildOutcome(Record):
-    """Of the model that is exported."""
+    """What the build check says of the model that is exported."""
 
     built: bool | None = None
     """None if no build was tried, or none came to an end."""
     builder: str | None = None
+    warnings: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()
+
+
+class FinalRun(Record):
+    """What running the chosen point once more showed."""
+
+    metrics: dict[str, dict[str, float]] = {}
+    """The similarity on the search's samples, by output and metric."""
+    validation: Validation | None = None
     warnings: tuple[str, ...] = ()
     missed: tuple[str, ...] = ()

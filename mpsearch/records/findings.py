@@ -3,6 +3,8 @@
 from typing import Literal
 
 from mpsearch.records.base import PackedAssignment, PackedFloats, Record
+from mpsearch.records.formats import FP16, Precision
+from mpsearch.records.reasons import Cause, Reason
 
 FaultKind = Literal["overflow", "underflow", "constant_range", "rounding", "fusion"]
 
@@ -15,11 +17,19 @@ class Fault(Record):
     """Positions in `Model.nodes`."""
     reason: str
 
+    @property
+    def typed_reason(self) -> Reason:
+        return Reason(Cause[self.kind.upper()], self.reason)
+
 
 class Findings(Record):
+    """What localization found for one move."""
+
+    precision: Precision = FP16
+    """The format that the move leads to."""
     faults: tuple[Fault, ...]
     in_range: PackedAssignment
-    """The most FP16 that leaves every harmful value inside the FP16 range."""
+    """The largest move that leaves every harmful value inside the range of the format."""
     fastest: PackedAssignment
     """The part of `in_range` that pays for its Casts."""
     answer: PackedAssignment

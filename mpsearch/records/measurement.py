@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, RootModel
 
 from mpsearch.records.base import Record
 
@@ -52,7 +52,7 @@ class Scores(Record):
 
 
 class Shares(Record):
-    """How much of the work is done in FP16."""
+    """How much of the work is done in a narrow format."""
 
     multiply_adds: float
     activations: float
@@ -71,6 +71,10 @@ class Measurement(Record):
     fp32_layers: int
 
 
+class Confirmations(RootModel[dict[int, Measurement]]):
+    """The second measurement of each finalist, by trial."""
+
+
 class Environment(Record):
     """What a backend runs on."""
 
@@ -83,6 +87,14 @@ class Environment(Record):
     driver: str | None = None
     software_adapter: bool = Field(False, description="The device is a CPU that imitates a GPU.")
 
+    @property
+    def similarity_source(self) -> SimilaritySource:
+        return "emulated" if self.backend == "emulate" else "measured"
+
+    @property
+    def qps_source(self) -> QpsSource:
+        return "estimated" if self.backend == "emulate" else "measured"
+
     def differences(self, now: "Environment") -> list[str]:
         """What changed between this recorded environment and `now`."""
         return [
@@ -91,7 +103,7 @@ class Environment(Record):
             if then != getattr(now, key)
         ]
 
-    def speed_label(self, source: QpsSource) -> str:
-        if source == "estimated":
+    def speed_label(self) -> str:
+        if self.qps_source == "estimated":
             return f"estimated for {self.gpu}"
         return f"measured on {self.gpu}" + (", a software adapter" if self.software_adapter else "")

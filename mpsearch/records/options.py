@@ -1,13 +1,13 @@
-"""The options of a job, validated once, from keywords or a study definition (TOML)."""
+"""The options of a job, which are validated once."""
 
 import copy
 import os
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -20,7 +20,7 @@ from pydantic import (
 
 from mpsearch.records.base import explain
 from mpsearch.records.errors import InputError, suggestion
-from mpsearch.records.files import read_text
+from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, FP32, PRECISIONS, Precision
 
 BackendName = Literal["auto", "tensorrt", "cuda", "webgpu", "emulate"]
 ObjectiveName = Literal["qps", "fp16-share"]
@@ -59,16 +59,23 @@ def _as_named_lists(value: Any) -> Any:
     return _as_list(value)
 
 
-def _as_devices(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else _as_list(value)
+def _split_commas(value: Any) -> Any:
+    return value.lower().replace(" ", "").split(",") if isinstance(value, str) else _as_list(value)
+
+
+def _in_table_order(precisions: tuple[Precision, ...]) -> tuple[Precision, ...]:
+    if FP32 not in precisions or set(precisions) == {FP32}:
+        raise ValueError("list fp32, which some layers may need, and a narrower format, as in fp32,fp16")
+    return tuple(precision for precision in PRECISIONS if precision in precisions)
 
 
 Floor = Annotated[float, Field(ge=0, le=1)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_list)]
 Sources = Annotated[tuple[Any, ...], BeforeValidator(_as_sources)]
+Devices = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_split_commas), Field(min_length=1)]
+Precisions = Annotated[tuple[Precision, ...], BeforeValidator(_split_commas), AfterValidator(_in_table_order)]
 NamedLists = Annotated[tuple[str, ...], BeforeValidator(_as_named_lists)]
-_PATH_KEYS = ("model", "data", "validate_data", "out", "log", "from_manifest", "custom_ops", "plugins")
 
 
 class Options(BaseModel):
@@ -97,6 +104,7 @@ class Options(BaseModel):
     output_floor: Annotated[dict[str, Floor], BeforeValidator(_as_table)] = {}
     ignore_output: Words = ()
 
+    precisions: Precisions = DEFAULT_PRECISIONS
     fp32: Words = ()
     fp16: Words = ()
     simplify: bool = False
@@ -108,9 +116,7 @@ class Options(BaseModel):
 
     backend: BackendName = "auto"
     gpu: str | None = None
-    devices: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_as_devices), Field(min_length=1)] = (
-        0,
-    )
+    devices: Devices = (0,)
     workspace: int | None = Field(None, ge=1)
     optimization_level: int | None = Field(None, ge=0, le=5)
     tf32: bool = True
@@ -141,10 +147,12 @@ class Options(BaseModel):
             raise ValueError("--target-qps needs --objective qps: fp16-share does not optimize speed")
         if len(set(self.devices)) < len(self.devices):
             raise ValueError("--devices names a GPU twice")
+        if self.fp16 and FP16 not in self.precisions:
+            raise ValueError("--fp16 pins layers to a format that --precisions leaves out")
         return self
 
 
-def _without_negations(values: Mapping[str, Any]) -> dict[str, Any]:
+def without_negations(values: Mapping[str, Any]) -> dict[str, Any]:
     """Reads `no_tf32 = true`, which is spelled as the flag is, as `tf32 = false`."""
     result = dict(values)
     for key in ("tf32", "build_check"):
@@ -155,7 +163,7 @@ def _without_negations(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def make_options(values: Mapping[str, Any], source: str = "options") -> Options:
     """Validates `values`; `source` says in an error where they came from."""
-    values = _without_negations(values)
+    values = without_negations(values)
     for key in values:
         if key not in Options.model_fields:
             hint = suggestion(key, Options.model_fields) or " See `mpsearch optimize --help`."
@@ -164,34 +172,3 @@ def make_options(values: Mapping[str, Any], source: str = "options") -> Options:
         return Options(**values)
     except ValidationError as error:
         raise InputError(f"{source}: {explain(error)}.") from None
-
-
-def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:
-    """The model and the options of a study definition, with its paths resolved against its folder."""
-    try:
-        table = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Put text in quotes, and paths in single quotes."
-        ) from None
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    if len(values) < len(table):
-        raise InputError(f"{path} sets a key twice, once with '-' and once with '_'. Keep one.")
-    values = _without_negations(values)
-
-    def resolve(value: Any) -> Any:
-        if isinstance(value, list):
-            return [resolve(item) for item in value]
-        return str(path.parent / Path(value).expanduser()) if isinstance(value, str) else value
-
-    def resolve_metric(value: Any) -> Any:
-        return resolve(value) if isinstance(value, str) and ".py:" in value else value
-
-    values |= {key: resolve(values[key]) for key in _PATH_KEYS if key in values}
-    model = values.pop("model", None)
-    if not isinstance(model, str | None):
-        raise InputError(f"{path}: model must be one path, in quotes.")
-    options = make_options(values, str(path))
-    values["metric"] = resolve_metric(options.metric)
-    values["output_metric"] = {name: resolve_metric(metric) for name, metric in options.output_metric.items()}
-    return (Path(model) if model else None), values

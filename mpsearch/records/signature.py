@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpsearch.records.assignment import Array
+from mpsearch.records.arrays import Array
 from mpsearch.records.base import Record
 
 Sample = dict[str, Array]

@@ -5,12 +5,15 @@ import json
 
 from mpsearch.records.base import Record
 from mpsearch.records.findings import Profile
+from mpsearch.records.formats import DEFAULT_PRECISIONS, Precision
 from mpsearch.records.front import Goals
 from mpsearch.records.manifest import BuildSettings, DataIdentity, MetricSettings, ModelIdentity
 from mpsearch.records.measurement import Environment
 from mpsearch.records.outputs import OutputKind
+from mpsearch.records.reasons import Cause, Reason
 
-STUDY_FORMAT_VERSION = 1
+STUDY_FORMAT_VERSION = 2
+"""Only a study with other formats than FP32 and FP16 is of version 2."""
 METHOD, CURRENT_METHOD = "method", "2"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
 LIBRARY_CODE = "library code"
@@ -46,7 +49,7 @@ class Identity(Record):
 class Description(Record):
     """Written once, when the study is made."""
 
-    format_version: int = STUDY_FORMAT_VERSION
+    format_version: int = 1
     identity: Identity
     model: ModelIdentity
     data: DataIdentity
@@ -58,12 +61,20 @@ class Description(Record):
     batch_size: int
     held: dict[int, str]
     """Why pinned and guarded nodes are FP32, by position."""
+    held_causes: dict[int, str] = {}
+    """The name of each one's `Cause`. Earlier releases stored none."""
+    precisions: tuple[Precision, ...] = DEFAULT_PRECISIONS
     profile: Profile
     output_kinds: dict[str, OutputKind] = {}
     variants: tuple[str, ...] = ()
     """The labels of the derived samples."""
     warnings: tuple[str, ...] = ()
     """What the samples and their variants do not cover."""
+
+    @property
+    def held_reasons(self) -> dict[int, Reason]:
+        causes = {position: Cause.__members__.get(name) for position, name in self.held_causes.items()}
+        return {position: Reason(causes.get(position) or Cause.RECORDED, text) for position, text in self.held.items()}
 
 
 class Request(Record):

@@ -1,1 +1,1 @@
-"""The space, the proposals, the trial loop and the stored study."""
+"""The proposals, the trial loop and the choice."""

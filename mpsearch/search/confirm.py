@@ -1,17 +1,17 @@
 """Measures the front a second time, side by side with FP32, so that a lucky timing cannot win."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from mpsearch.backends.isolation import ChildLostError
-from mpsearch.records.checks import Checks
+from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.front import Goals, Point, pareto_front
-from mpsearch.records.measurement import Measurement
-from mpsearch.records.progress import Deadline, Progress
-from mpsearch.search.measuring import EngineMeter
-from mpsearch.search.store import Store
+from mpsearch.records.front import Point
+from mpsearch.records.measurement import Confirmations, Measurement
+from mpsearch.search.choice import finalists, with_refusals
+from mpsearch.search.meters import Meter, measure_one
+from mpsearch.search.setup import Setup
+from mpsearch.search.study import Worker
 
 _TOGETHER = 3
 """Finalists that share the device's memory with FP32."""
@@ -19,50 +19,30 @@ _DRIFT = 0.05
 log = logging.getLogger(__name__)
 
 
-def finalists(
-    points: Sequence[Point], fp32: Point, goals: Goals, confirmations: Mapping[int, Measurement]
-) -> list[Point]:
-    """FP32, then the rest of the front by first measurements. A point that failed its second one has left it."""
-    left = (p for p in points if p.trial not in confirmations or goals.passes(confirmations[p.trial].scores))
-    return [fp32, *(point for point in pareto_front(left, goals) if point.trial != fp32.trial)]
-
-
-def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Measurement]) -> list[Point]:
-    return [
-        replace(point, measurement=confirmations[point.trial], confirmed=True)
-        if point.trial in confirmations
-        else point
-        for point in points
-    ]
-
-
-def with_refusals(points: Sequence[Point], checks: Checks) -> list[Point]:
-    refused = list(checks.refused)
-    return [replace(point, refused=True) if point.assignment.fp16[refused].any() else point for point in points]
-
-
 @dataclass
 class Confirmation:
-    store: Store
-    meter: EngineMeter
+    setup: Setup
+    worker: Worker
+    meter: Meter
     fp32: Point
-    progress: Progress
     _baseline: Measurement | None = None
     """FP32 as the first group measured it. Later groups are scaled to that."""
 
-    def run(self, deadline: Deadline) -> None:
+    def run(self) -> None:
         """If any finalist has no second measurement, all get a new one, since timings of other days do not compare."""
-        self.store.once(
-            "confirmation", lambda: self.store.confirmations().keys() >= self._finalists().keys(), self._all, deadline
+        study = self.worker.study
+        self.worker.peers.once(
+            "confirmation", lambda: study.confirmations().keys() >= self._finalists().keys(), self._all
         )
 
     def _finalists(self) -> dict[int, Point]:
-        points = with_refusals(self.store.points(), self.store.checks())
-        found = finalists(points, self.fp32, self.meter.problem.goals, self.store.confirmations())
+        study = self.worker.study
+        points = with_refusals(study.points(), study.checks())
+        found = finalists(points, self.fp32, self.setup.problem.goals, study.confirmations())
         return {point.trial: point for point in found}
 
     def _all(self) -> None:
-        self.progress.stage("Confirming", len(self._finalists()) - 1)
+        self.worker.progress.stage("Confirming", len(self._finalists()) - 1)
         done = {self.fp32.trial}
         try:
             # A finalist that fails makes room on the front for those that it beat.
@@ -76,8 +56,9 @@ class Confirmation:
 
     def _measure(self, group: Sequence[Point]) -> None:
         """Raises CandidateError only if FP32 itself fails."""
+        setup, study, unusable = self.setup, self.worker.study, self.fp32.measurement.scores.unusable
         try:
-            fp32, *results = self.meter.side_by_side([point.assignment for point in (self.fp32, *group)])
+            fp32, *results = self.meter.measure([point.assignment for point in (self.fp32, *group)], unusable)
         except CandidateError as error:
             if not group:
                 raise
@@ -86,9 +67,11 @@ class Confirmation:
                     self._measure([point])
                 return
             # Both may not fit on the device at once, which is no fault of the finalist. A crash is.
-            (fp32,), assignment = self.meter.side_by_side([self.fp32.assignment]), group[0].assignment
-            crashed = isinstance(error, ChildLostError)
-            results = [self.meter.failed(assignment, error) if crashed else self.meter.measure(assignment)]
+            (fp32,), assignment = self.meter.measure([self.fp32.assignment], unusable), group[0].assignment
+            crash = isinstance(error, ChildLostError) and setup.measurement(
+                assignment, setup.comparer.failed(error), None
+            )
+            results = [crash or measure_one(self.meter, setup, assignment, unusable)]
             if failure := results[0].scores.failure:
                 log.warning("Trial %d failed when it was measured again, and cannot win: %s", group[0].trial, failure)
         if self._baseline is None:
@@ -97,9 +80,9 @@ class Confirmation:
         assert self._baseline.timing and fp32.timing
         drift = self._baseline.timing.qps / fp32.timing.qps
         corrected = {point.trial: _scaled(result, drift) for point, result in zip(group, results, strict=True)}
-        self.store.save_confirmations({self.fp32.trial: self._baseline} | corrected)
+        study.save(Confirmations(study.confirmations() | {self.fp32.trial: self._baseline} | corrected))
         for _ in group:
-            self.progress.advance()
+            self.worker.progress.advance()
 
 
 def _scaled(measurement: Measurement, factor: float) -> Measurement:

@@ -1,4 +1,4 @@
-"""The study's parameters, and the sampler that proposes values for them.
+"""The study's parameters for one move.
 
 A parameter per node would be far too slow. The space has a place on the ladder, a choice per op type and per
 localized range, and one node to flip; the exact assignment travels with each trial as an attribute.
@@ -8,86 +8,67 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.tradeoff import Rung
-from mpsearch.records.assignment import Assignment, Mask
+from mpsearch.records.arrays import Mask
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.findings import Fault
+from mpsearch.records.formats import FP16
 from mpsearch.records.front import Origin
-from mpsearch.search.store import Candidate
+from mpsearch.search.study import Candidate
 
-REACH, FLIP, MIXED = "share of the gain", "flip node", "as planned"
-_MOST_OP_TYPES, _MOST_RANGES = 24, 16
+_AS_PLANNED = "as planned"
+_MOST_OP_TYPES = 24
+_MOST_RANGES = 16
 
 
 class Space:
     def __init__(self, problem: Problem, faults: Sequence[Fault] = ()) -> None:
-        self._problem, model = problem, problem.model
+        self._problem, model, self._target = problem, problem.model, problem.move.target.value
+        # Optuna refuses other choices under a name that a study already has, so each move has names of its own.
+        suffix = "" if problem.move.target is FP16 else f" to {self._target}"
+        self._reach_name, self._flip_name = f"share of the gain{suffix}", f"flip node{suffix}"
         op_types = np.array([node.op_type for node in model.nodes])
         by_gain = sorted(np.unique(op_types[problem.free]), key=lambda op: -problem.cost.gain[op_types == op].sum())
-        self._sets = {f"op type {op}": (op_types == op) & problem.free for op in by_gain[:_MOST_OP_TYPES]}
+        self._sets = {f"op type {op}{suffix}": (op_types == op) & problem.free for op in by_gain[:_MOST_OP_TYPES]}
         for numbers in np.array_split(np.arange(len(faults)), min(len(faults), _MOST_RANGES) or 1):
             if nodes := sorted(node for number in numbers for node in faults[number].nodes):
                 kinds = ", ".join(sorted({faults[number].kind for number in numbers}))
                 first, last = model.nodes[nodes[0]].index, model.nodes[nodes[-1]].index
-                self._sets[f"range {first}:{last + 1} ({kinds})"] = model.mask(nodes)
+                self._sets[f"range {first}:{last + 1} ({kinds}){suffix}"] = model.mask(nodes)
         self.distributions: dict[str, BaseDistribution] = {
-            REACH: FloatDistribution(0, 1),
-            **dict.fromkeys(self._sets, CategoricalDistribution((MIXED, "fp32", "fp16"))),
-            FLIP: IntDistribution(-1, model.nodes[-1].index),
+            self._reach_name: FloatDistribution(0, 1),
+            **dict.fromkeys(self._sets, CategoricalDistribution((_AS_PLANNED, "fp32", self._target))),
+            self._flip_name: IntDistribution(-1, model.nodes[-1].index),
         }
         self._position_of = {node.index: node.position for node in reversed(model.nodes)}
-        self._whole_gain = np.maximum(problem.cost.gain, 0)[model.flexible].sum() or 1
+        self._whole_gain = np.maximum(problem.cost.gain, 0)[model.flexible & problem.offered].sum() or 1
 
     def candidate(
         self, assignment: Assignment, origin: Origin, parameters: Mapping[str, Any] | None = None
     ) -> Candidate:
-        eligible = assignment.saturate and self._problem.allows(assignment.fp16)
-        return Candidate(assignment, origin, eligible, parameters or self.encode(assignment.fp16), self.distributions)
+        eligible = assignment == self._problem.permitted(assignment)
+        return Candidate(assignment, origin, eligible, parameters or self.encode(assignment), self.distributions)
 
-    def encode(self, fp16: Mask) -> dict[str, Any]:
-        """The parameters that describe an assignment best."""
+    def encode(self, assignment: Assignment) -> dict[str, Any]:
+        """Returns the parameters that describe an assignment best."""
+        moved = self._problem.move.moved(assignment)
         choices = {
-            name: "fp16" if fp16[members].all() else MIXED if fp16[members].any() else "fp32"
+            name: self._target if moved[members].all() else _AS_PLANNED if moved[members].any() else "fp32"
             for name, members in self._sets.items()
         }
-        return {REACH: self._reach(fp16), **choices, FLIP: -1}
+        return {self._reach_name: self._reach(moved), **choices, self._flip_name: -1}
 
     def decode(self, parameters: Mapping[str, Any], ladder: Sequence[Rung]) -> Mask:
-        fp16 = min(ladder, key=lambda rung: abs(self._reach(rung.fp16) - parameters[REACH])).fp16.copy()
+        moved = min(ladder, key=lambda rung: abs(self._reach(rung.moved) - parameters[self._reach_name])).moved.copy()
         for name, members in self._sets.items():
-            if parameters[name] != MIXED:
-                fp16[members] = parameters[name] == "fp16"
-        if (position := self._position_of.get(parameters[FLIP])) is not None:
-            fp16[position] ^= True
-        return self._problem.legal(fp16)
+            if parameters[name] != _AS_PLANNED:
+                moved[members] = parameters[name] == self._target
+        if (position := self._position_of.get(parameters[self._flip_name])) is not None:
+            moved[position] ^= True
+        return self._problem.legal(moved)
 
-    def _reach(self, fp16: Mask) -> float:
-        return float(min(np.maximum(self._problem.cost.gain, 0)[fp16].sum() / self._whole_gain, 1))
-
-
-class Sampler:
-    """Optuna's TPE, in a study of its own in memory, so that proposals that are not worth a build leave no trial."""
-
-    def __init__(self, space: Space, seed: int) -> None:
-        self._space = space
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=2, multivariate=True)
-        self._study = optuna.create_study(directions=["maximize"] * 2, sampler=sampler)
-
-    def learn(self, parameters: Mapping[str, Any], speed: float, similarity: float, load: float) -> None:
-        self._study.add_trial(
-            optuna.trial.create_trial(
-                params=dict(parameters),
-                distributions=self._space.distributions,
-                values=[speed, similarity],
-                constraints={"load": min(load - 1, 1e6)},
-            )
-        )
-
-    def ask(self) -> dict[str, Any]:
-        trial = self._study.ask(self._space.distributions)
-        # Its result, if it gets one, comes back through `learn`.
-        self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
-        return trial.params
+    def _reach(self, moved: Mask) -> float:
+        return float(min(np.maximum(self._problem.cost.gain, 0)[moved].sum() / self._whole_gain, 1))

@@ -76,6 +76,10 @@ class Comparer:
     def broken_row(self) -> Row:
         return dict.fromkeys(self.metrics, BROKEN)
 
+    def failed(self, error: Exception) -> Scores:
+        """Returns the scores of a candidate that did not build or run."""
+        return self.scores({0: self.broken_row()}, str(error))
+
     def noise(self, row: Row) -> float:
         return sum(self._weights[name] * comparison.noise for name, comparison in row.items())
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from mpsearch.records.errors import InputError, suggestion
 from mpsearch.records.front import Goals
 from mpsearch.records.options import Options
-from mpsearch.records.user_code import split_reference
 from mpsearch.similarity.metrics import AUTO, DEFAULT_FLOORS
+from mpsearch.system.user_code import split_reference
 
 _RELATIVE_L2 = {AUTO, "l2"}
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.records.assignment import Array, Floats
+from mpsearch.records.arrays import Array, Floats
 from mpsearch.records.errors import InputError, brief
+from mpsearch.records.formats import is_float
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Sample
-from mpsearch.records.user_code import load_function, split_reference
+from mpsearch.system.user_code import load_function, split_reference
 
 AUTO = "auto"
 """The default: relative L2 error, taken as suits each output. Where nothing is known of an output, it is `l2`."""
@@ -70,7 +71,7 @@ def compare(metric: str, reference: Array, actual: Array, options: Options) -> C
         return BROKEN
     if not reference.size:
         return Comparison(1.0, 0.0)
-    if reference.dtype.kind != "f":
+    if not is_float(reference.dtype):
         share = float(np.mean(reference == actual))
         return Comparison(share, (1 - share) ** 2, reference.size)
     finite = np.isfinite(reference).ravel()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpsearch.records.assignment import Array, Floats
+from mpsearch.records.arrays import Array, Floats
 from mpsearch.records.outputs import Filler, OutputKind, Part
 from mpsearch.similarity.metrics import BROKEN, Comparison, relative_l2
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from mpsearch.records.assignment import Array, Floats
+from mpsearch.records.arrays import Array, Floats
+from mpsearch.records.formats import is_float
 from mpsearch.records.signature import Outputs
 
 MOST_ROWS = 4096
@@ -35,7 +36,7 @@ class Ranked:
 def observe_ranking(given: Array, chosen: Array, axis: int, largest: bool) -> Ranked | None:
     """From a TopK's input and its values. None if it chose nothing or too much."""
     count = chosen.shape[axis]
-    if not chosen.size or count > MOST_ROWS or given.dtype.kind != "f":
+    if not chosen.size or count > MOST_ROWS or not is_float(given.dtype):
         return None
     everything, scores = (
         np.moveaxis(item, axis, -1).reshape(chosen.size // count, -1) * (1.0 if largest else -1.0)
@@ -84,7 +85,7 @@ def align(ranked: Ranked, axes: Mapping[str, int], reference: Outputs, actual: O
 
 def _differences(want: Array, got: Array) -> Floats:
     """From each row of the reference to each of the candidate, given as features by rows."""
-    if want.dtype.kind != "f" and want.dtype.itemsize > 2:
+    if not is_float(want.dtype) and want.dtype.itemsize > 2:
         return np.asarray(sum(a[:, None] != b for a, b in zip(want, got, strict=True)) / len(want))
     want, got = (np.nan_to_num(item.astype(float), posinf=0, neginf=0) for item in (want, got))
     scale = np.sqrt(np.mean(want**2, axis=1, keepdims=True))

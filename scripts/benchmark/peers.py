@@ -10,8 +10,8 @@ from convert import TOOLS
 from environments import NAMES, ROOT, RUNS, exported, mpsearch, peer, timed
 from scoring import Scorer
 
-from mpsearch.model.rewrite import write_mixed
 from mpsearch.records.assignment import Assignment
+from mpsearch.rewrite.mixed import write_mixed
 
 PEER_SECONDS = 600
 SEARCHES = {

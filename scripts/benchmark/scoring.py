@@ -9,13 +9,14 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.analysis.reference import observed_shapes, open_cpu
-from mpsearch.backends.cards import find_card
-from mpsearch.backends.cost import roofline
+from mpsearch.cost.cards import find_card
+from mpsearch.cost.roofline import roofline
+from mpsearch.cost.work import measure_work
 from mpsearch.data.samples import load_samples
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import load_model
-from mpsearch.model.work import measure_work
-from mpsearch.records.assignment import Mask
+from mpsearch.records.arrays import Mask
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.options import Options
 
 HALF = TensorProto.FLOAT16
@@ -85,7 +86,7 @@ class Scorer:
         self.expected = run_all(onnx.load(folder / "model.onnx"), self.unseen)
 
     def qps(self, fp16: Mask) -> float:
-        return 1 / self.cost.total(fp16)
+        return 1 / self.cost.total(Assignment.of(fp16))
 
     def score(self, path: Path) -> Score:
         mixed = onnx.load(path)

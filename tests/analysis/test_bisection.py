@@ -5,13 +5,15 @@ import pytest
 
 from mpsearch.analysis.bisection import descend
 from mpsearch.analysis.groups import find_groups
-from mpsearch.analysis.guards import guarded_nodes
+from mpsearch.analysis.guards import Guards
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.analysis.tradeoff import cheapest
-from mpsearch.backends.cards import find_card
-from mpsearch.backends.cost import roofline
+from mpsearch.cost.cards import find_card
+from mpsearch.cost.roofline import roofline
+from mpsearch.cost.work import measure_work
 from mpsearch.model.load import load_model
-from mpsearch.model.work import measure_work
+from mpsearch.records.assignment import Move
+from mpsearch.records.formats import FP16
 from tests.graphs import load
 
 
@@ -43,7 +45,7 @@ def test_groups_hold_norm_chains_and_attention_cores(case):
 )
 def test_floats_that_become_positions_are_guarded(case, name, guarded):
     model = load_model(case(name).model)
-    assert [model.nodes[position].name for position in sorted(guarded_nodes(model))] == guarded
+    assert [model.nodes[position].name for position in sorted(Guards(model, model.outputs).held)] == guarded
 
 
 FORKED = """g (float[512,512] x) => (float[512,512] y, float[512,512] c) {
@@ -54,8 +56,10 @@ FORKED = """g (float[512,512] x) => (float[512,512] y, float[512,512] c) {
 @pytest.mark.parametrize("price", [0, 1e-6, 4e-6, 1e-5, 1])
 def test_the_cut_is_the_exhaustive_optimum(price):
     model = load(FORKED)
-    cost = roofline(model, measure_work(model, {"x": (512, 512)}), find_card("T4"), True)
-    sites = NoiseModel.prior(model).sites
+    cost = roofline(model, measure_work(model, {"x": (512, 512)}), find_card("T4"), True).of_move(
+        Move(model.all_fp32(), FP16)
+    )
+    sites = NoiseModel.prior(model, FP16).sites
     noise = NoiseModel(sites, np.random.default_rng(0).exponential(size=sites.shape[0]) ** 3)
     allowed = model.flexible & ~model.mask([5])
 
@@ -68,7 +72,7 @@ def test_the_cut_is_the_exhaustive_optimum(price):
 
 def test_the_noise_model_finds_a_loud_site_from_sums():
     model = load(FORKED)
-    prior = NoiseModel.prior(model)
+    prior = NoiseModel.prior(model, FP16)
     truth = NoiseModel(prior.sites, np.where(np.arange(len(prior.site_noise)) == 4, 1e-3, 1e-8))
     masks = [model.mask([position]) for position in range(9)]
     fitted = prior.fit([(mask, truth.predict(mask)) for mask in masks])

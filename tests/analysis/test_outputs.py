@@ -6,8 +6,8 @@ import pytest
 from mpsearch.analysis.outputs import read_outputs
 from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.records.options import Options
-from mpsearch.records.progress import Progress
 from mpsearch.similarity import Comparer
+from mpsearch.system.progress import Progress
 from tests.graphs import load, normal, parse
 
 

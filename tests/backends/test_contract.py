@@ -6,16 +6,10 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from mpsearch.backends.cards import find_card
-from mpsearch.backends.cost import roofline
-from mpsearch.backends.emulate import EmulateBackend
-from mpsearch.backends.runtime import RuntimeSettings
-from mpsearch.data.samples import load_samples
-from mpsearch.model.inputs import input_specs
-from mpsearch.model.work import measure_work
-from mpsearch.pipeline.bench import build_settings, temporary_backend
+from mpsearch.backends.protocol import temporary_backend
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.options import make_options
+from mpsearch.search.inputs import load_inputs
 from tests.graphs import assign, load, normal, parse
 
 ON_NVIDIA = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt")]
@@ -31,17 +25,13 @@ def name(request):
 
 @pytest.fixture
 def open_backend(name, backend_selection):
-    selection = backend_selection(name)
+    platform = backend_selection(name)
     with ExitStack() as stack:
 
         def open_for(proto, data, **settings):
             model, options = load(proto), make_options({"data": data} | settings)
-            samples = load_samples(input_specs(model), options)
-            if name == "emulate":
-                work = measure_work(model, {key: item.opt for key, item in samples.shapes.items()})
-                return model, EmulateBackend(model, cost=roofline(model, work, find_card(None), True))
-            build = RuntimeSettings(build_settings(input_specs(model), samples, options))
-            return model, stack.enter_context(temporary_backend(model, selection, build))
+            settings = load_inputs(model, options.model_copy(update={"backend": "emulate"})).settings
+            return model, stack.enter_context(temporary_backend(model, platform, settings))
 
         yield open_for
 
@@ -73,7 +63,7 @@ def test_a_timing_says_where_it_came_from(open_backend, name, include_transfers)
     with closing(backend.build(model.all_fp32())) as engine:
         timing = engine.time(SAMPLES[1])
     if name == "emulate":
-        assert timing.qps > 0 and (timing.source, timing.interval) == ("estimated", None)
+        assert timing is None
     else:
         assert timing.source == "measured" and 0 < timing.interval[0] <= timing.qps <= timing.interval[1]
         assert 0 < timing.latency_p50_ms <= timing.latency_p99_ms
@@ -87,14 +77,14 @@ def test_a_failed_run_raises_and_the_engine_goes_on(open_backend):
         assert engine.run(SAMPLES[0])["y"].shape == (2, 8)
 
 
-def test_a_shape_tensor_input(open_backend):
+def test_a_shape_tensor_input(open_backend, name):
     data = [{"x": normal(12), "shape": np.int64(shape)} for shape in ([3, 4], [3, 4])]
     model, backend = open_backend(
         "g (float[12] x, int64[2] shape) => (float[a,b] y) { r = Relu(x) y = Reshape(r, shape) }", data
     )
     with closing(backend.build(model.all_fp32())) as engine:
         np.testing.assert_array_equal(engine.run(data[0])["y"], np.maximum(normal(12), 0).reshape(3, 4))
-        assert engine.time(data[0]).qps > 0
+        assert name == "emulate" or engine.time(data[0]).qps > 0
 
 
 def test_an_output_whose_shape_depends_on_the_data(open_backend, name, backend_selection):

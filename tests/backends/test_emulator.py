@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from mpsearch.backends.cpu import PlainSession
-from mpsearch.backends.emulator import Emulator
+from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.onnxruntime.cpu import PlainSession
 from mpsearch.model.load import load_model
+from mpsearch.records.formats import FP16
 from tests.graphs import assign, load, normal, parse, rewritten, run_reference, samples_in
 
 
@@ -21,7 +22,6 @@ def test_one_session_agrees_with_onnx_reference_on_the_rewritten_model(case, nam
             run_reference(rewritten(model, assignment), sample)[output],
         )
         # NumPy sums in another order, so single elements may round the other way.
-        # This needs onnx 1.24, before which the reference's ReduceMean overflows in its FP16 sum.
         np.testing.assert_allclose(emulated, real, atol=5e-3 * np.abs(exact).max())
         assert broken != (np.linalg.norm(emulated - exact) < 0.01 * np.linalg.norm(exact))
 
@@ -38,7 +38,7 @@ def test_overflow_underflow_and_large_weights_bit_for_bit():
 
 def test_headroom_overflows_stressed_tensors_early():
     model = load("g (float[2] x) => (float[2] y) { p = Neg(x) y = Neg(p) }")
-    emulator, sample = Emulator(model, stressed={"p"}), {"x": np.float32([30000, 40000])}
+    emulator, sample = Emulator(model, stressed={FP16: {"p"}}), {"x": np.float32([30000, 40000])}
     assert emulator.run(assign(model), sample).popitem()[1].tolist() == [30000, 40000]
     assert emulator.run(assign(model), sample, headroom=2).popitem()[1].tolist() == [30000, np.inf]
 

@@ -7,9 +7,9 @@ from unittest import mock
 import onnxruntime
 import pytest
 
-from mpsearch.backends.providers import ProviderRunner
-from mpsearch.backends.runtime import RuntimeSettings
-from mpsearch.pipeline.bench import temporary_backend
+from mpsearch.backends.isolation.runtime import RuntimeSettings
+from mpsearch.backends.onnxruntime.providers import ProviderRunner
+from mpsearch.backends.protocol import temporary_backend
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.manifest import BuildSettings
 from tests.graphs import load, normal, parse

@@ -12,11 +12,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from mpsearch.backends import tensorrt_build
-from mpsearch.backends.memory import BindingsGpu
-from mpsearch.backends.runtime import ENGINE_FILE, RuntimeSettings
-from mpsearch.backends.tensorrt_build import TensorRtRuntime, network_flags
-from mpsearch.backends.tensorrt_run import TensorRtRunner
+from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
+from mpsearch.backends.tensorrt.build import TensorRtRuntime, import_tensorrt, network_flags
+from mpsearch.backends.tensorrt.memory import BindingsGpu
+from mpsearch.backends.tensorrt.run import TensorRtRunner
 from mpsearch.records.errors import BackendUnavailableError, CandidateError, InputError
 from mpsearch.records.manifest import BuildSettings
 from tests.graphs import parse, save
@@ -76,7 +75,7 @@ def test_a_missing_package_names_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
     with pytest.raises(BackendUnavailableError, match="pip install tensorrt"):
-        tensorrt_build.import_tensorrt()
+        import_tensorrt()
 
 
 def test_the_timing_cache_is_read_merged_and_kept(rtx, tmp_path):

@@ -18,8 +18,8 @@ import pytest
 
 from mpsearch.data.random import random_samples
 from mpsearch.data.samples import read_samples
-from mpsearch.records.files import staged
 from mpsearch.records.signature import InputSpec
+from mpsearch.system.files import staged
 from tests.graphs import normal, parse, save
 from tests.processes import ROOT, free_port, started, wait_until
 
@@ -122,7 +122,7 @@ def test_a_folder_copied_without_its_hidden_files_goes_on(study, cli, stand_in):
 
 def test_the_staging_folder_of_a_killed_command_is_removed_and_a_live_one_is_not(study, cli):
     code = (
-        "import os, pathlib; from mpsearch.records.files import staged\nwith staged(pathlib.Path('ship')): os._exit(9)"
+        "import os, pathlib; from mpsearch.system.files import staged\nwith staged(pathlib.Path('ship')): os._exit(9)"
     )
     assert python(["-c", code]).returncode == 9 and list(Path("ship").iterdir())
     with staged(Path("ship")) as live:

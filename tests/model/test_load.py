@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+from mpsearch.cost.work import measure_work
 from mpsearch.model.identity import identify
 from mpsearch.model.load import load_model
 from mpsearch.model.pins import resolve_pins
-from mpsearch.model.work import measure_work
 from mpsearch.records.errors import InputError
 from tests.graphs import load, normal, parse, rewritten, save
 

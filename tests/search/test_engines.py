@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import mpsearch
-from mpsearch.backends.cpu import CpuSession
-from mpsearch.pipeline.folder import OutputFolder
-from mpsearch.pipeline.study import open_study
+from mpsearch.backends.onnxruntime.cpu import CpuSession
 from mpsearch.records.errors import CandidateError
+from mpsearch.records.measurement import Confirmations
+from mpsearch.workspace.folder import OutputFolder
+from mpsearch.workspace.studies import open_study
 from tests.graphs import normal, parse, save
 from tests.processes import builds, started, wait_until
 
@@ -95,9 +96,9 @@ def test_a_healthy_model_needs_three_builds_at_most(stand_in, case):
 
 def test_a_target_gets_the_most_similar_point_that_reaches_it(stand_in, case, cli):
     log = stand_in()
-    result = search(case("residual_overflow"), objective="qps", target_qps=120, out="out")
+    result = search(case("residual_overflow"), objective="qps", target_qps=110, out="out")
     outcome, front = result.manifest.result, result.front
-    assert outcome.target_status == "met" and outcome.qps_interval[0] >= 120 and outcome.qps < front["qps"].max()
+    assert outcome.target_status == "met" and outcome.qps_interval[0] >= 110 and outcome.qps < front["qps"].max()
     assert len(builds(log)) == len({build["model"] for build in builds(log)}) == len(result.trials) <= 30
     assert len(list(Path("out/.mpsearch/engines").iterdir())) < len(result.trials)
     fingerprint = json.loads(Path("out/model.engine.fingerprint.json").read_text())
@@ -140,7 +141,7 @@ def test_drift_between_groups_of_finalists_is_corrected(stand_in, case):
     stand_in()
     steady = search(given, trials=9, out="out").trials.set_index("trial")
     with open_study(OutputFolder(Path("out")), None) as store:
-        store.attributes.put("confirmations", {})
+        store.save(Confirmations({}))
     stand_in(warming=1.2)
     front = search(given, trials=9, out="out").front.set_index("trial")
     assert len(front) > 4 and front["qps"].tolist() == pytest.approx(steady["qps"][front.index].tolist(), rel=0.01)

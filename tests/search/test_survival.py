@@ -15,7 +15,7 @@ import pytest
 
 import mpsearch
 from mpsearch.analysis.localize import Localizer
-from mpsearch.pipeline import publish
+from mpsearch.workspace import publish
 from tests.processes import builds, is_running, started, wait_until
 
 SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}

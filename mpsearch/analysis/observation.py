@@ -1,0 +1,96 @@
+"""What the FP32 model shows before any search: the reference with its variants, and what each output is."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mpsearch.analysis.corners import Corners
+from mpsearch.analysis.coverage import coverage_warnings
+from mpsearch.analysis.outputs import read_outputs
+from mpsearch.analysis.reference import NoCpuReferenceError, Reference, Run, open_cpu, open_lean, with_variant
+from mpsearch.backends.isolation.runtime import RuntimeSettings
+from mpsearch.backends.protocol import Platform, temporary_backend
+from mpsearch.data.padding import Padding
+from mpsearch.model.graph import Model
+from mpsearch.model.inputs import input_specs
+from mpsearch.records.errors import CandidateError, InputError
+from mpsearch.records.outputs import OutputKind
+from mpsearch.records.reasons import Reason
+from mpsearch.records.signature import ShapeRange
+from mpsearch.similarity import Comparer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Observation:
+    reference: Reference
+    comparer: Comparer
+    """It knows what the outputs are."""
+    warnings: tuple[str, ...]
+    """What the samples and their variants do not cover."""
+    held: dict[int, Reason]
+    """Nodes that overflow at a corner that is too large to run, each with its reason."""
+
+
+@dataclass(frozen=True)
+class Observer:
+    """`run` gives true FP32 results. They include every inner tensor if it is `on_cpu`."""
+
+    model: Model
+    run: Run
+    on_cpu: bool
+    custom_ops: Sequence[Path]
+
+    def observe(
+        self,
+        reference: Reference,
+        comparer: Comparer,
+        profile: Mapping[str, ShapeRange],
+        *,
+        headroom: float = 1.0,
+        pad: bool = False,
+        kinds: Mapping[str, OutputKind] | None = None,
+    ) -> Observation:
+        """Adds the profile's corners, and with `pad` more padding. Outputs that `kinds` lacks are read."""
+        model = self.model
+        padding = Padding(input_specs(model), reference.samples)
+        warnings = list(coverage_warnings(reference, padding, comparer.metrics))
+        if pad and (index := reference.loudest()) is not None:
+            for variant in padding.variants(reference.samples[index]):
+                try:
+                    reference = with_variant(model, reference, variant, self.run, comparer)
+                except CandidateError as error:
+                    log.debug("The FP32 model takes no input %s: %s", variant.label, error)
+        corners = Corners(model, profile, padding, comparer, self.run, self._open_lean, headroom)
+        reference = corners.added_to(reference)
+        known = dict(kinds or {})
+        known |= read_outputs(model, [name for name in comparer.automatic if name not in known], reference, self.run)
+        return Observation(reference, comparer.knowing(known), (*warnings, *corners.unchecked), corners.held)
+
+    def _open_lean(self) -> Run:
+        return open_lean(self.model, self.custom_ops) if self.on_cpu else self.run
+
+
+@contextmanager
+def open_observer(model: Model, platform: Platform, settings: RuntimeSettings) -> Iterator[Observer]:
+    """True FP32 results come from the CPU. For a model that needs plugins, they come from an engine without TF32."""
+    try:
+        on_cpu = open_cpu(model, settings.custom_ops)
+    except NoCpuReferenceError as error:
+        if platform.environment.similarity_source == "emulated":
+            raise
+        refusal = error
+    else:
+        yield Observer(model, on_cpu, True, settings.custom_ops)
+        return
+    exact = replace(settings, build=settings.build.model_copy(update={"tf32": False}), timing_cache=None)
+    with temporary_backend(model, platform, exact) as backend:
+        try:
+            engine = backend.build(model.all_fp32())
+        except CandidateError as error:
+            raise InputError(f"{refusal} The {platform.environment.backend} backend cannot either: {error}") from None
+        log.warning("ONNX Runtime cannot run this model on the CPU, so the FP32 engine is the reference.")
+        yield Observer(model, engine.run, False, settings.custom_ops)

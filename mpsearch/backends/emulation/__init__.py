@@ -1,0 +1,1 @@
+"""Narrow formats are emulated on the CPU."""

@@ -1,0 +1,153 @@
+"""Builds the emulator's graph: the FP32 model, with a gate before each operand that can round it.
+
+The state of all gates is an input, so one ONNX Runtime session serves every assignment.
+"""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from mpsearch.model.graph import Model, Node
+from mpsearch.model.protos import Namer, bodies, is_standard, replace_nodes
+from mpsearch.model.schemas import opsets
+from mpsearch.records.arrays import Array
+from mpsearch.records.formats import FORMATS, PRECISIONS, Precision
+from mpsearch.rewrite.lowering import FIXED, Lowering, Plan
+
+FLAGS, ROWS, HEADROOM = "flags", "rows", "headroom"
+
+
+class GatedModel:
+    """Rounds to any of `precisions`. A tensor that is `stressed` in a format is first multiplied by the headroom."""
+
+    def __init__(
+        self,
+        model: Model,
+        lowering: Lowering,
+        proto: onnx.ModelProto,
+        precisions: Sequence[Precision],
+        stressed: Mapping[Precision, Collection[str]],
+    ) -> None:
+        """Adds the gates to `proto`, a copy of the model's whose large weights are inputs."""
+        self._model, self._lowering, self._precisions, self._stressed = model, lowering, precisions, stressed
+        self._name = Namer([*model.dtypes, *model.by_name])
+        self._inputs = {key: self._name(f"emulator.{key}") for key in (FLAGS, ROWS, HEADROOM)}
+        self._fed = {info.name for info in proto.graph.input}
+        # A value is rounded by its writer and then by its reader. These stages hold every such pair in that order.
+        self._stages = [*precisions[:0:-1], *precisions]
+        self._flags: list[str] = []
+        self._activation_reads: list[int] = []
+        self._constant_reads: list[int] = []
+        self._tables: dict[str, str] = {}
+        self._initializers: list[TensorProto] = []
+        self.weight_reads: dict[str, tuple[str, int]] = {}
+        """Each read of a large weight is an input. This gives its weight and the number of the read."""
+        self._add_to(proto)
+
+    def switches(self, plan: Plan, saturate: bool, headroom: float) -> dict[str, Array]:
+        """Returns the inputs that set the gates. Each ends with a spare element, so that none is empty."""
+        reads, codes = self._activation_reads, np.array([PRECISIONS.index(stage) for stage in self._stages])
+        written, read = plan.stored[self._lowering.read_tensors[reads], None], plan.read[reads, None]
+        side = np.arange(len(codes)) - len(codes) // 2
+        flags = ((written == codes) & (side <= 0)) | ((read == codes) & (read != written) & (side >= 0))
+        rows = np.zeros(len(PRECISIONS), np.int64)
+        rows[codes[side >= 0]] = 2 * side[side >= 0] + 1 + saturate
+        return {
+            self._inputs[FLAGS]: np.append(flags, False),
+            self._inputs[ROWS]: np.append(rows[plan.read[self._constant_reads]], 0),
+            self._inputs[HEADROOM]: np.array(headroom, np.float32),
+        }
+
+    def _add_to(self, proto: onnx.ModelProto) -> None:
+        graph, declare = proto.graph, helper.make_tensor_value_info
+        nodes = self._gated(graph)
+        flags = [*self._flags, self._name("emulator.spare")]
+        if "" not in opsets(proto):
+            proto.opset_import.append(helper.make_opsetid("", 17))
+        count: dict[str, Any] = {"num_outputs": len(flags)} if opsets(proto)[""] >= 18 else {}
+        replace_nodes(graph, [helper.make_node("Split", [self._inputs[FLAGS]], flags, **count), *nodes])
+        graph.initializer.extend(self._initializers)
+        graph.input.append(declare(self._inputs[FLAGS], TensorProto.BOOL, [len(flags)]))
+        graph.input.append(declare(self._inputs[ROWS], TensorProto.INT64, [len(self._constant_reads) + 1]))
+        graph.input.append(declare(self._inputs[HEADROOM], TensorProto.FLOAT, []))
+        for name, (weight, _) in self.weight_reads.items():
+            graph.input.append(declare(name, TensorProto.FLOAT, self._model.constants[weight].shape))
+
+    def _gated(self, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+        nodes: list[onnx.NodeProto] = []
+        for proto in graph.node:
+            node, slots = self._model.by_name[proto.name], itertools.count(len(proto.input))
+            proto.input[:] = [self._read(node, slot, nodes) for slot in range(len(proto.input))]
+            for body in bodies(proto):
+                inner = self._gated(body)
+                for info in body.output:
+                    info.name = self._read(node, next(slots), inner)
+                replace_nodes(body, inner)
+            nodes.append(proto)
+        return nodes
+
+    def _read(self, node: Node, slot: int, nodes: list[onnx.NodeProto]) -> str:
+        """Appends the gate of one operand to `nodes`, and returns the name to read in its place."""
+        name, lowering = node.reads[slot], self._lowering
+        read = lowering.read_index.get((node.position, slot))
+        if read is None or is_standard(node.proto, "Shape", "Size"):
+            return name
+        if lowering.readers[read] == lowering.writers[lowering.tensor_index[name]] == FIXED:
+            return name
+        result = self._name(f"{name}.{node.position}.{slot}")
+        if name not in self._model.constants:
+            self._activation_reads.append(read)
+            outputs = [*(self._name(result) for _ in self._stages[1:]), result]
+            for precision, source, output in zip(self._stages, [name, *outputs], outputs, strict=False):
+                nodes.append(self._gate(source, output, precision, name in self._stressed.get(precision, ())))
+        elif name in self._fed:
+            self.weight_reads[result] = name, read
+            if slot >= len(node.proto.input):
+                # A body cannot return an outer value as it is.
+                name, result = result, self._name(result)
+                nodes.append(helper.make_node("Identity", [name], [result]))
+        else:
+            nodes += self._pick_constant(name, read, result)
+        return result
+
+    def _pick_constant(self, name: str, read: int, result: str) -> list[onnx.NodeProto]:
+        """A small constant is a row of a table: exact, and then rounded and saturated for each format."""
+        if name not in self._tables:
+            rows = [values := self._model.constants[name]]
+            for precision in self._precisions:
+                saturates = name in self._model.out_of_range(precision)
+                rows += [FORMATS[precision].rounded(values), FORMATS[precision].rounded(values, saturates)]
+            self._tables[name] = self._name(f"{name}.table")
+            self._initializers.append(numpy_helper.from_array(np.stack(rows), self._tables[name]))
+        index, row = self._name(f"{result}.index"), self._name(f"{result}.row")
+        self._initializers.append(numpy_helper.from_array(np.array(len(self._constant_reads), np.int64), index))
+        self._constant_reads.append(read)
+        return [
+            helper.make_node("Gather", [self._inputs[ROWS], index], [row]),
+            helper.make_node("Gather", [self._tables[name], row], [result]),
+        ]
+
+    def _gate(self, name: str, result: str, precision: Precision, stressed: bool) -> onnx.NodeProto:
+        """The gate is an If, because on large tensors that is six times as fast as a Where."""
+
+        def branch(title: str, steps: Sequence[tuple[str, int | None]]) -> onnx.GraphProto:
+            graph, current = onnx.GraphProto(name=title), name
+            for op_type, to in steps:
+                reads = [current, self._inputs[HEADROOM]] if op_type in ("Mul", "Div") else [current]
+                current = self._name(f"{result}.{title}{len(graph.node)}")
+                step = graph.node.add(op_type=op_type, input=reads, output=[current])
+                if to:
+                    step.attribute.add(name="to", i=to, type=onnx.AttributeProto.INT)
+            graph.output.add(name=current).type.tensor_type.elem_type = TensorProto.FLOAT
+            return graph
+
+        steps: list[tuple[str, int | None]] = [("Cast", FORMATS[precision].onnx_type), ("Cast", TensorProto.FLOAT)]
+        narrow = branch("narrow", [("Mul", None), *steps, ("Div", None)] if stressed else steps)
+        self._flags.append(flag := self._name(f"{result}.flag"))
+        return helper.make_node(
+            "If", [flag], [result], then_branch=narrow, else_branch=branch("full", [("Identity", None)])
+        )

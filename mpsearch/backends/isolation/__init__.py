@@ -1,0 +1,1 @@
+"""Engines are built and run in a child process."""

@@ -1,0 +1,160 @@
+"""ONNX Runtime on the CPU, with no optimisation: the source of the reference, and the emulator's host."""
+
+import importlib.metadata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from mpsearch.model.graph import Model
+from mpsearch.model.protos import Namer, all_graphs, clone, replace_nodes
+from mpsearch.model.weights import is_stub
+from mpsearch.records.arrays import Array
+from mpsearch.records.errors import CandidateError, InputError, brief
+from mpsearch.records.signature import Outputs
+
+_FATAL_ONLY = 4
+_SAFE_IR_VERSION = 10
+"""ONNX Runtime refuses a newer IR version outright, although it reads the graph the same."""
+
+
+def session_options(custom_ops: Sequence[str | Path]) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    for library in custom_ops:
+        try:
+            options.register_custom_ops_library(str(Path(library).resolve()))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise InputError(f"--custom-ops: ONNX Runtime cannot load {library}: {brief(error)}") from None
+    return options
+
+
+def clashing_installs() -> str | None:
+    """The fix, if both distributions of ONNX Runtime are installed."""
+    try:
+        for name in ("onnxruntime", "onnxruntime-gpu"):
+            importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return (
+        "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other. "
+        "Run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`."
+    )
+
+
+def as_array(value: Any) -> Array:
+    """An output as one array; sequences and maps are flattened."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return np.concatenate([as_array(item).ravel() for item in value]) if value else np.empty(0)
+    return np.empty(0) if value is None else np.asarray(value)
+
+
+def fed_weights(model: Model, exposed: Iterable[str] = ()) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """A copy of the proto whose large weights are inputs, and the arrays to feed: no weight is ever copied."""
+    proto = clone(model.proto)
+    proto.ir_version = min(proto.ir_version, _SAFE_IR_VERSION)
+    inputs = [info for info in proto.graph.input if info.name not in model.constants]
+    feeds: dict[str, Array] = {}
+    for graph in all_graphs(proto.graph):
+        feeds |= {tensor.name: model.constants[tensor.name] for tensor in graph.initializer if is_stub(tensor)}
+        small = [tensor for tensor in graph.initializer if not is_stub(tensor)]
+        del graph.initializer[:]
+        graph.initializer.extend(small)
+    inputs += [helper.make_tensor_value_info(name, model.dtypes[name], array.shape) for name, array in feeds.items()]
+    del proto.graph.input[:]
+    proto.graph.input.extend(inputs)
+    declared = {info.name for info in proto.graph.output}
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in exposed if name not in declared)
+    return proto, feeds
+
+
+def _shield_cast_pairs(model: Model, proto: onnx.ModelProto) -> None:
+    """Puts an Identity behind each Cast of a Cast.
+
+    Even with no optimisation, ONNX Runtime drops a pair that undoes itself, and forgets the subgraphs that read it.
+    """
+    casts = {name: node for name, node in model.writer.items() if node.op_type == "Cast"}
+    shielded = {name for name, node in casts.items() if node.reads[0] in casts}
+    if not shielded:
+        return
+    fresh = Namer(model.dtypes)
+    for graph in list(all_graphs(proto.graph)):
+        for place, node in reversed(list(enumerate(graph.node))):
+            if shielded.intersection(node.output):
+                name, node.output[0] = node.output[0], fresh(f"{node.output[0]}.cast")
+                graph.node.insert(place + 1, helper.make_node("Identity", node.output, [name]))
+
+
+class CpuSession:
+    """Runs `proto`, a changed copy of the model's, which it uses up."""
+
+    def __init__(
+        self, model: Model, proto: onnx.ModelProto, custom_ops: Sequence[Path], in_order: bool = False
+    ) -> None:
+        _shield_cast_pairs(model, proto)
+        options = session_options(custom_ops)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False
+        if in_order:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        # Planning the reuse of buffers is slow on long graphs, and trusts declared shapes.
+        options.enable_mem_reuse = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._names = list(dict.fromkeys(info.name for info in proto.graph.output))
+        try:
+            self._session = onnxruntime.InferenceSession(
+                proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:
+            raise CandidateError(brief(error)) from None
+        self._session.disable_fallback()
+
+    def run(self, feeds: Mapping[str, Array]) -> Outputs:
+        try:
+            values = self._session.run(self._names, feeds)
+        except Exception as error:
+            raise CandidateError(brief(error)) from None
+        return {name: as_array(value) for name, value in zip(self._names, values, strict=True)}
+
+
+class PlainSession:
+    """The model as it is. `exposed` names inner tensors to return too."""
+
+    def __init__(self, model: Model, custom_ops: Sequence[Path] = (), exposed: Iterable[str] = ()) -> None:
+        proto, self._weights = fed_weights(model, exposed)
+        self._session = CpuSession(model, proto, custom_ops)
+
+    def run(self, sample: Mapping[str, Array]) -> Outputs:
+        return self._session.run({**self._weights, **sample})
+
+
+class ExtremesSession:
+    """Returns the outputs and the tensors in `whole`. Each other FP32 tensor is freed, and gives its least and most."""
+
+    def __init__(self, model: Model, custom_ops: Sequence[Path], whole: Sequence[str]) -> None:
+        proto, self._weights = fed_weights(model, whole)
+        graph, fresh = proto.graph, Namer(model.dtypes)
+        self._extremes: dict[str, list[str]] = {}
+        nodes, returned = [], {info.name for info in graph.output}
+        for node in graph.node:
+            nodes.append(node)
+            for name in node.output:
+                if model.dtypes.get(name) == onnx.TensorProto.FLOAT and name not in returned:
+                    self._extremes[name] = ends = [fresh(f"{name}.least"), fresh(f"{name}.most")]
+                    for op_type, end in zip(("ReduceMin", "ReduceMax"), ends, strict=True):
+                        nodes.append(helper.make_node(op_type, [name], [end]))
+                        graph.output.add(name=end)
+        replace_nodes(graph, nodes)
+        self._session = CpuSession(model, proto, custom_ops, in_order=True)
+
+    def run(self, sample: Mapping[str, Array]) -> Outputs:
+        found = self._session.run({**self._weights, **sample})
+        extremes = {name: np.append(*map(found.pop, ends)) for name, ends in self._extremes.items()}
+        return found | extremes

@@ -1,0 +1,178 @@
+"""The `cuda` and `webgpu` backends: ONNX Runtime with a GPU provider, and inputs and outputs on the device."""
+
+import functools
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+
+import mpsearch
+from mpsearch.backends.isolation.runtime import MODEL_FILE, Latencies, Placement, RuntimeSettings
+from mpsearch.backends.nvidia import describe_gpu
+from mpsearch.backends.onnxruntime.cpu import as_array, clashing_installs, session_options
+from mpsearch.backends.onnxruntime.vulkan import best_adapter
+from mpsearch.records.errors import BackendUnavailableError, CandidateError, brief
+from mpsearch.records.measurement import Environment
+from mpsearch.records.signature import Outputs, Sample
+
+_CPU = "CPUExecutionProvider"
+_PROBE = """<ir_version: 8, opset_import: ["" : 17]>
+probe (float16[1,1,4,4] x) => (float16[1,1,1,1] y) { y = Conv(x, x) }"""
+"""Needs FP16 support, and with CUDA also cuDNN."""
+
+
+class _ProviderRuntime:
+    device: str
+    fix: str
+
+    def __init__(self, settings: RuntimeSettings) -> None:
+        self.settings = settings
+
+    def build(self, folder: Path) -> None:
+        """ONNX Runtime compiles as it loads."""
+
+    def load(self, folder: Path) -> "ProviderRunner":
+        return self._open(str(folder / MODEL_FILE))
+
+    def _select_provider(self, options: Any) -> dict[str, Any]:
+        """Changes the session options, or returns arguments of the session."""
+        raise NotImplementedError
+
+    def _open(self, model: str | bytes) -> "ProviderRunner":
+        options = session_options(self.settings.custom_ops)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        provider = self._select_provider(options)
+        session = onnxruntime.InferenceSession(model, options, enable_fallback=False, **provider)
+        if session.get_providers()[0] == _CPU:
+            raise CandidateError(f"ONNX Runtime could not start its {self.device} provider, and would use the CPU")
+        return ProviderRunner(session, self.device, self.settings.build.include_transfers)
+
+    def _probe(self) -> None:
+        try:
+            runner = self._open(onnx.parser.parse_model(_PROBE).SerializeToString())
+            runner.placement()
+            runner.run({"x": np.ones((1, 1, 4, 4), np.float16)})
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise BackendUnavailableError(
+                f"a small FP16 model does not run ({brief(error, 300)}). {self.fix}"
+            ) from None
+
+
+class CudaRuntime(_ProviderRuntime):
+    device = "cuda"
+    fix = "Install CUDA and cuDNN with the `cuda` extra of mpsearch."
+
+    def environment(self) -> Environment:
+        gpu = describe_gpu()
+        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            raise BackendUnavailableError(
+                clashing_installs() or "this ONNX Runtime has no CUDA provider. Install onnxruntime-gpu in its place."
+            )
+        self._probe()
+        versions = {"mpsearch": mpsearch.__version__, "backend": "cuda", "backend_version": onnxruntime.__version__}
+        return Environment.model_validate(versions | gpu)
+
+    def _select_provider(self, options: Any) -> dict[str, Any]:
+        _preload_cuda()
+        return {"providers": [("CUDAExecutionProvider", {"use_tf32": str(int(self.settings.build.tf32))})]}
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    """Finds the CUDA and cuDNN libraries that pip installed."""
+    onnxruntime.preload_dlls()
+
+
+class WebGpuRuntime(_ProviderRuntime):
+    device = "webgpu"
+    fix = "It needs a Vulkan loader and a GPU with FP16 shaders; docs/backends.md shows how to use lavapipe instead."
+
+    def environment(self) -> Environment:
+        device = _webgpu_device()
+        self._probe()
+        hardware = device.device
+        described = hardware.metadata.get("Description") or f"{hardware.vendor} {hardware.device_id:#x}"
+        name, software = (sys.platform == "linux" and best_adapter()) or (described, hardware.type.name == "CPU")
+        version = f"{onnxruntime.__version__} with WebGPU plugin {device.ep_metadata.get('version')}"
+        return Environment(
+            mpsearch=mpsearch.__version__,
+            backend="webgpu",
+            backend_version=version,
+            gpu=name,
+            software_adapter=software,
+        )
+
+    def _select_provider(self, options: Any) -> dict[str, Any]:
+        options.add_provider_for_devices([_webgpu_device()], {"powerPreference": "high-performance"})
+        return {}
+
+
+@functools.cache
+def _webgpu_device() -> Any:
+    try:
+        import onnxruntime_ep_webgpu as plugin
+    except ImportError:
+        raise BackendUnavailableError("its plugin is missing. Run `pip install onnxruntime-ep-webgpu`.") from None
+    onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    for device in onnxruntime.get_ep_devices():
+        if device.ep_name == plugin.get_ep_name():
+            return device
+    raise BackendUnavailableError(f"ONNX Runtime finds no WebGPU device. {WebGpuRuntime.fix}")
+
+
+class ProviderRunner:
+    """ONNX Runtime offers no device events, so calls are timed by the host's clock, each to its end on the device."""
+
+    def __init__(self, session: Any, device: str, include_transfers: bool) -> None:
+        self._session, self._device, self._include_transfers = session, device, include_transfers
+        self._outputs = [output.name for output in session.get_outputs()]
+
+    def placement(self) -> Placement:
+        session = self._session
+        parts = session.get_provider_graph_assignment_info()
+        # ONNX Runtime 1.30 lists no nodes for a plugin provider, which shows only in where the tensors are.
+        memories = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
+        if parts and all(part.ep_name == _CPU for part in parts) and all(memory.name == "Cpu" for memory in memories):
+            raise CandidateError(f"the {self._device} provider takes no node of this model, so it would run on the CPU")
+        return Placement({node.name: node.op_type for p in parts if p.ep_name == _CPU for node in p.get_nodes()})
+
+    def run(self, sample: Sample) -> Outputs:
+        return dict(zip(self._outputs, map(as_array, self._session.run(self._outputs, sample)), strict=True))
+
+    def latencies(self, sample: Sample, calls: int) -> Latencies:
+        binding = None if self._include_transfers else self._bind(sample)
+        # WebGPU calls return before the work is done. Reading a few bytes back waits for all that is queued.
+        fence = [[onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(4, "f"), where)] for where in (self._device, "cpu")]
+        seconds = []
+        for _ in range(calls):
+            start = time.perf_counter()
+            if binding is None:
+                self._session.run(self._outputs, sample)
+            else:
+                self._session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+                if self._device == "webgpu":
+                    onnxruntime.copy_tensors(*fence)
+            seconds.append(time.perf_counter() - start)
+        return Latencies(seconds)
+
+    def close(self) -> None:
+        del self._session
+
+    def _bind(self, sample: Sample) -> Any:
+        """Each tensor goes where its node runs: shapes, for one, stay on the CPU."""
+        session, binding = self._session, self._session.io_binding()
+
+        def place(memory: Any) -> str:
+            return "cpu" if memory.name == "Cpu" else self._device
+
+        for info, memory in zip(session.get_inputs(), session.get_input_memory_infos(), strict=False):
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(sample[info.name], place(memory))
+            binding.bind_ortvalue_input(info.name, value)
+        for name, memory in zip(self._outputs, session.get_output_memory_infos(), strict=True):
+            binding.bind_output(name, place(memory))
+        return binding

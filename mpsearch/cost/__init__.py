@@ -1,0 +1,1 @@
+"""The cost model estimates how long an assignment takes on a card."""

@@ -1,0 +1,91 @@
+"""What an assignment costs: a price per node and format, plus a price for each Cast. The search minimises it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mpsearch.cost.work import Work
+from mpsearch.records.arrays import Floats, Mask
+from mpsearch.records.assignment import Assignment, Move
+from mpsearch.records.formats import FP32, PRECISIONS
+from mpsearch.rewrite.lowering import FIXED, Lowering
+
+
+def incidence(members: Sequence[Sequence[int]], width: int) -> Any:
+    """Returns a sparse matrix with a row for each list of node positions."""
+    starts = np.cumsum([0, *map(len, members)])
+    columns = np.fromiter((position for row in members for position in row), np.int32, starts[-1])
+    return sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(members), width))
+
+
+@dataclass(frozen=True)
+class MoveCost:
+    """The cost of each mask of one move, in the form that a minimum cut needs."""
+
+    before: Floats
+    """The price of each node if it stays."""
+    after: Floats
+    deciders: Any
+    """A matrix of activations by nodes. It marks the movable nodes that write or read each."""
+    needs_fp32: Mask
+    """Says of each activation whether it is written or read in FP32 whatever moves."""
+    cast: Floats
+    overhead: float
+
+    @property
+    def gain(self) -> Floats:
+        return self.before - self.after
+
+    def casts(self, moved: Mask) -> Mask:
+        """Returns the activations that need one more Cast than in the base."""
+        count = self.deciders @ moved
+        needed: Mask = (count > 0) & (self.needs_fp32 | (count < np.diff(self.deciders.indptr)))
+        return needed
+
+    def total(self, moved: Mask) -> float:
+        return float(
+            self.overhead + np.where(moved, self.after, self.before).sum() + self.cast[self.casts(moved)].sum()
+        )
+
+
+@dataclass(frozen=True)
+class Prices:
+    lowering: Lowering
+    nodes: Floats
+    """A row per format and a column per node."""
+    cast: Floats
+    """The price of a Cast of each of the lowering's activations."""
+    overhead: float = 0.0
+
+    def total(self, assignment: Assignment) -> float:
+        casts = self.lowering.lower(assignment).copies[: len(self.cast)].sum(axis=1)
+        return float(self.overhead + self._of_nodes(assignment).sum() + np.repeat(self.cast, casts).sum())
+
+    def of_move(self, move: Move) -> MoveCost:
+        """Its total for a mask equals `total` for the assignment that the move makes of that mask."""
+        lowering, count, size = self.lowering, len(self.cast), len(move.base.codes)
+        tensors = np.concatenate([np.arange(len(lowering.writers)), lowering.read_tensors])
+        nodes = np.concatenate([lowering.writers, lowering.readers])[tensors < count]
+        tensors = tensors[tensors < count]
+        movable = np.append(move.base.where(FP32), False)[nodes]
+        deciders = sparse.csr_array((np.ones(movable.sum()), (tensors[movable], nodes[movable])), shape=(count, size))
+        needs_fp32 = np.bincount(tensors[nodes == FIXED], minlength=count) > 0
+        before = self._of_nodes(move.base)
+        base_casts = lowering.lower(move.base).copies[:count].sum(axis=1) @ self.cast
+        after = np.where(move.base.narrowed, before, self.nodes[PRECISIONS.index(move.target)])
+        return MoveCost(before, after, deciders.sign(), needs_fp32, self.cast, self.overhead + base_casts)
+
+    def _of_nodes(self, assignment: Assignment) -> Floats:
+        return np.take_along_axis(self.nodes, assignment.array[None], 0).ravel()
+
+
+def share_prices(lowering: Lowering, work: Work) -> Prices:
+    """Prices the share of the work left in FP32. A Cast costs very little, so of equal shares fewer Casts win."""
+    activations = work.activations / (work.activations.sum() or 1)
+    multiply_adds = work.multiply_adds / work.multiply_adds.sum() if work.multiply_adds.any() else activations
+    nodes = np.zeros((len(PRECISIONS), len(activations)))
+    nodes[0] = fp32 = (activations + multiply_adds) / 2 * ~work.already_fp16
+    return Prices(lowering, nodes, np.full(len(lowering.activations), 1e-3 * fp32[fp32 > 0].min(initial=1)))

@@ -1,0 +1,135 @@
+"""How much work each node does at given shapes: multiply-adds, and elements written."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from mpsearch.model.graph import Model, Node
+from mpsearch.model.protos import bodies, clone
+from mpsearch.model.schemas import infer
+from mpsearch.records.arrays import Floats, Mask
+from mpsearch.records.formats import FP16
+from mpsearch.records.measurement import Shares
+from mpsearch.records.signature import Shape
+
+_MOST_TRIPS = 100_000
+"""A Loop with a larger trip count is a while loop, whose real count is unknown."""
+
+
+@dataclass(frozen=True)
+class Work:
+    shapes: Mapping[str, Shape]
+    calls: Floats
+    """How often each node runs in one inference; 0 if an engine folds it into a constant."""
+    multiply_adds: Floats
+    activations: Floats
+    """Float elements written. Casts only convert them, and do not count."""
+    already_fp16: Mask
+
+    def elements(self, name: str) -> int:
+        return math.prod(self.shapes.get(name, ()))
+
+    def shares(self, narrowed: Mask) -> Shares:
+        return shares_of(narrowed | self.already_fp16, self.multiply_adds, self.activations)
+
+
+def shares_of(nodes: Mask, multiply_adds: Floats, activations: Floats) -> Shares:
+    """Returns these nodes' part of the work. A model without multiply-adds takes its share of activations for both."""
+    written, total = float(activations[nodes].sum() / (activations.sum() or 1)), multiply_adds.sum()
+    return Shares(multiply_adds=float(multiply_adds[nodes].sum() / total) if total else written, activations=written)
+
+
+def cpu_seconds(multiply_adds: Floats, activations: Floats) -> float:
+    """About how long two cores take for this work under emulation."""
+    return float(multiply_adds.sum() / 45e9 + activations.sum() * 1.2e-9)
+
+
+def measure_work(model: Model, seen: Mapping[str, Shape]) -> Work:
+    """`seen` holds the shapes of the inputs, and of any tensors that a run showed; the rest are inferred."""
+    shapes = {name: array.shape for name, array in model.constants.items()} | dict(seen)
+    if any(name and name not in shapes and model.is_float(name) for node in model.nodes for name in node.writes):
+        shapes = _infer_shapes(model, shapes) | shapes
+    calls, multiply_adds, activations = np.zeros((3, len(model.nodes)))
+    for node in model.nodes:
+        if node.writes and node.writes[0] in model.derived_from_constants:
+            continue
+        count = 1.0 if node.owner is None else calls[node.owner] * _trips(model, model.nodes[node.owner], shapes)
+        calls[node.position] = count
+        if node.is_layer and node.op_type != "Cast":
+            multiply_adds[node.position] = count * _multiply_adds(node, shapes)
+            written = (name for name in node.proto.output if model.is_float(name))
+            activations[node.position] = count * sum(math.prod(shapes.get(name, ())) for name in written)
+    return Work(shapes, calls, multiply_adds, activations, np.array([n.fixed is FP16 for n in model.nodes]))
+
+
+def _infer_shapes(model: Model, known: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Static inference, in which a dimension that stays unknown counts as 1."""
+    proto = clone(model.proto)
+    graph = proto.graph
+
+    def declare(infos: list[tuple[str, Shape]]) -> dict[str, onnx.ValueInfoProto]:
+        return {n: helper.make_tensor_value_info(n, model.dtypes[n], s) for n, s in infos if model.dtypes.get(n, 0) > 0}
+
+    written = [name for node in graph.node for name in node.output if name in known]
+    carried = [
+        (info.name, known[name])
+        for node in graph.node
+        if node.op_type == "Loop"
+        for info, name in zip(bodies(node)[0].input[2:], node.input[2:], strict=False)
+        if name in known
+    ]
+    given = [(info.name, known[info.name]) for info in graph.input if info.name in known]
+    declared = declare([*given, *carried, *((name, known[name]) for name in written)])
+    for info in (*graph.input, *(info for node in graph.node for body in bodies(node) for info in body.input)):
+        if info.name in declared:
+            info.CopyFrom(declared[info.name])
+    del graph.output[:]
+    graph.value_info.extend(declared[name] for name in written if name in declared)
+    return {
+        name: tuple(max(dim.dim_value, 1) for dim in kind.tensor_type.shape.dim)
+        for name, kind in infer(proto).items()
+        if kind.tensor_type.HasField("shape")
+    }
+
+
+def _trips(model: Model, owner: Node, shapes: Mapping[str, Shape]) -> float:
+    if owner.op_type == "If":
+        return 0.5
+    if owner.op_type == "Scan":
+        scanned = shapes.get(owner.proto.input[-1]) or (1,)
+        return float(scanned[owner.attribute("scan_input_axes", [0])[-1] % len(scanned)])
+    limit = model.constants.get(owner.reads[0]) if owner.op_type == "Loop" else None
+    return float(limit.item()) if limit is not None and 0 < limit.item() <= _MOST_TRIPS else 1.0
+
+
+def _multiply_adds(node: Node, shapes: Mapping[str, Shape]) -> float:
+    operands = [shapes.get(name, ()) for name in node.proto.input]
+    result = math.prod(shapes.get(node.writes[0], ())) if node.writes else 0
+    match node.op_type, operands:
+        case "MatMul", [(*_, inner), _]:
+            return float(result * inner)
+        case "Gemm", [(rows, columns), *_]:
+            return float(result * (rows if node.attribute("transA", 0) else columns))
+        case "Conv" | "DeformConv", [_, weight, *_]:
+            return float(result * math.prod(weight[1:]))
+        case "ConvTranspose", [data, weight, *_]:
+            return float(math.prod(data) * math.prod(weight[1:]))
+        case "LSTM" | "GRU" | "RNN", [data, weight, recurrence, *_]:
+            return float(math.prod(data[:2]) * (math.prod(weight) + math.prod(recurrence)))
+        case "Attention", [query, (*_, keys, _), *_] if not node.proto.domain:
+            return float((math.prod(query) + result) * keys)
+        case "Einsum", _:
+            terms = node.attribute("equation").decode().replace(" ", "").split("->")[0].split(",")
+            sizes: dict[str, int] = {}
+            for term, shape in zip(terms, operands, strict=False):
+                head, dots, tail = term.partition("...")
+                rest = shape[len(head) : len(shape) - len(tail)] if dots else ()
+                named = [*zip(head, shape, strict=False), *zip(tail[::-1], shape[::-1], strict=False)]
+                for letter, size in [*named, ("...", math.prod(rest))]:
+                    sizes[letter] = max(size, sizes.get(letter, 1))
+            return float(math.prod(sizes.values())) if len(operands) > 1 else 0.0
+    return 0.0

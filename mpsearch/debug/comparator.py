@@ -1,0 +1,93 @@
+"""Runs the whole model, or a case cut from it, on the backend under test, and says what fails."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from mpsearch.analysis.reference import Reference, Run
+from mpsearch.analysis.scoring import score_run
+from mpsearch.backends.protocol import Backend
+from mpsearch.debug.subgraph import Case, Cutter
+from mpsearch.model.graph import Model
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import CandidateError
+from mpsearch.records.measurement import Scores
+from mpsearch.records.options import Options
+from mpsearch.records.signature import Outputs, Sample
+from mpsearch.similarity import DEFAULT_FLOORS, Comparer
+from mpsearch.similarity.metrics import AUTO, compare
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    actual: Outputs
+    bad: dict[str, float]
+    """The similarity of each tensor that fails, in the model's order."""
+    failure: str | None = None
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.bad or self.failure)
+
+
+class Comparator:
+    def __init__(
+        self,
+        model: Model,
+        reference: Reference,
+        comparer: Comparer,
+        on_cpu: Run,
+        backend: Backend,
+        options: Options,
+        is_engine: bool,
+    ) -> None:
+        """`on_cpu` returns every inner tensor in FP32."""
+        self.model, self.reference, self.cutter, self.is_engine = model, reference, Cutter(model), is_engine
+        self.comparer = comparer
+        self._on_cpu, self._backend = on_cpu, backend
+        # An arg max or a task score means nothing for an inner tensor.
+        elementwise = options.metric in DEFAULT_FLOORS and options.metric != "top1"
+        metric = options.metric if elementwise and options.metric != AUTO else "l2"
+        floor = self.comparer.goals.min_similarity if elementwise else DEFAULT_FLOORS["l2"]
+        self.inner = options.model_copy(update={"metric": metric, "min_similarity": floor})
+        """The options by which inner tensors are judged."""
+
+    def tensors(self, index: int) -> Outputs:
+        sample = self.reference.samples[index]
+        return {**sample, **self._on_cpu(sample)}
+
+    def score(self, assignment: Assignment) -> Scores:
+        """The model's outputs, on every sample."""
+        try:
+            with closing(self._backend.build(assignment)) as engine:
+                return score_run(engine.run, self.reference, self.comparer)
+        except CandidateError as error:
+            return self.comparer.failed(error)
+
+    def passes(self, assignment: Assignment) -> bool:
+        scores = self.score(assignment)
+        return not scores.failure and not self.comparer.goals.shortfalls(scores)
+
+    def shadow(self, assignment: Assignment, index: int, expected: Outputs) -> CaseResult:
+        """The whole model, with all of `expected` as outputs."""
+        return self._judge(self._backend, assignment, self.reference.samples[index], expected, list(expected))
+
+    def attempt(self, case: Case, assignment: Assignment, marks: Sequence[str] = ()) -> CaseResult:
+        """`assignment` is the whole model's."""
+        own = case.assignment(self.model, assignment)
+        return self._judge(self._backend.for_model(case.model), own, case.inputs, case.expected, marks)
+
+    def _judge(
+        self, backend: Backend, assignment: Assignment, sample: Sample, expected: Outputs, marks: Sequence[str]
+    ) -> CaseResult:
+        try:
+            with closing(backend.build(assignment, marks)) as engine:
+                actual = engine.run(sample)
+        except CandidateError as error:
+            return CaseResult({}, {}, str(error))
+        scores = {
+            name: compare(self.inner.metric, expected[name], actual[name], self.inner).similarity for name in expected
+        }
+        return CaseResult(
+            actual, {name: score for name, score in scores.items() if score < (self.inner.min_similarity or 0)}
+        )

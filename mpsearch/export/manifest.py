@@ -1,0 +1,99 @@
+"""Reads and writes the manifest, and the fingerprint that stands beside an engine. See docs/manifest.md."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from mpsearch.records.base import Record, explain
+from mpsearch.records.errors import InputError
+from mpsearch.records.manifest import BuildSettings, DataIdentity, Layer, ModelIdentity, Outcome
+from mpsearch.records.measurement import Environment
+from mpsearch.system.files import file_digest, read_text, write_atomically
+
+FORMAT_VERSION = 2
+
+
+class Manifest(Record):
+    """The precision of every layer of one model, with the evidence for it."""
+
+    format_version: Literal[1, 2] = Field(1, description="2 only if a layer is neither FP32 nor FP16.")
+    model: ModelIdentity
+    result: Outcome
+    data: DataIdentity
+    build: BuildSettings
+    environment: Environment
+    saturated_constants: tuple[str, ...]
+    underflowing_constants: tuple[str, ...] = ()
+    layers: tuple[Layer, ...]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a manifest of this or any earlier release. Raises InputError."""
+        try:
+            content = json.loads(read_text(Path(path)))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not valid JSON: {error}. Mend it, or export it again.") from None
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if type(version) is not int:
+            raise InputError(f"{path} is not an mpsearch manifest: it has no whole-number format_version.")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format_version {version}, and this mpsearch reads up to {FORMAT_VERSION}. "
+                "Upgrade mpsearch."
+            )
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise InputError(f"{path}: {explain(error)}{_layer_at_fault(content, error)}.") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self.to_json())
+
+    def to_json(self) -> str:
+        """JSON for code review: a layer a line, in the model's order."""
+        head = json.dumps(self.model_dump(mode="json", exclude={"layers"}), indent=2, ensure_ascii=False)
+        head = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), head)
+        layers = (layer.model_dump(mode="json", exclude_defaults=True) for layer in self.layers)
+        lines = ",\n".join(f"    {json.dumps(layer, ensure_ascii=False)}" for layer in layers)
+        return f'{head.removesuffix("}").rstrip()},\n  "layers": [\n{lines}\n  ]\n}}\n'
+
+
+def _layer_at_fault(content: dict[str, Any], error: ValidationError) -> str:
+    match error.errors()[0]["loc"]:
+        case ("layers", int(index), _) if "name" in content["layers"][index]:
+            return f" (layer '{content['layers'][index]['name']}')"
+    return ""
+
+
+class Fingerprint(Record):
+    """Stands beside an engine file, and says what it was built from, and where."""
+
+    format_version: Literal[1] = 1
+    engine_sha256: str
+    model_sha256: str
+    precisions_sha256: str
+    build: BuildSettings
+    environment: Environment
+
+    @staticmethod
+    def path_for(engine: Path) -> Path:
+        return Path(f"{engine}.fingerprint.json")
+
+    @classmethod
+    def of(cls, engine: Path, model_sha256: str, manifest: Manifest, environment: Environment) -> Self:
+        precisions = sorted([layer.name, layer.precision] for layer in manifest.layers)
+        return cls(
+            engine_sha256=file_digest(engine),
+            model_sha256=model_sha256,
+            precisions_sha256=hashlib.sha256(json.dumps(precisions).encode()).hexdigest(),
+            build=manifest.build,
+            environment=environment,
+        )
+
+    def write_beside(self, engine: Path) -> None:
+        self.path_for(engine).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Each command has a module here. They are also the Python API."""

@@ -1,0 +1,45 @@
+"""`mpsearch apply`: a manifest and its model give the mixed model."""
+
+import logging
+import os
+from pathlib import Path
+
+from mpsearch.export.manifest import Manifest
+from mpsearch.export.mixed import load_matching, write_model
+from mpsearch.model.graph import Model
+from mpsearch.model.validity import checker_complaint
+from mpsearch.records.errors import InputError, brief
+from mpsearch.system.files import staged
+from mpsearch.workspace.overwrite import refuse_overwrite
+
+log = logging.getLogger(__name__)
+
+
+def apply(
+    manifest: Manifest | str | os.PathLike[str],
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    allow_new_weights: bool = False,
+) -> Path:
+    """Writes `model` with the manifest's precisions to `output`, and returns that path.
+
+    Raises InputError for another model than the manifest's; `allow_new_weights` admits one of the same structure.
+    """
+    inputs = [] if isinstance(manifest, Manifest) else [Path(manifest)]
+    manifest = manifest if isinstance(manifest, Manifest) else Manifest.load(manifest)
+    loaded, _ = load_matching(manifest, Path(model), allow_new_weights)
+    path = Path(output)
+    refuse_overwrite([path, Path(f"{path}.data")], [*inputs, *loaded.files])
+    with staged(path.parent) as staging:
+        write_model(loaded, manifest, staging / path.name)
+        _require_valid(loaded, staging / path.name)
+    return path
+
+
+def _require_valid(model: Model, mixed: Path) -> None:
+    if complaint := checker_complaint(mixed):
+        cause = brief(Exception(complaint), 300)
+        if not checker_complaint(model.path):
+            raise InputError(f"onnx.checker refuses the mixed model: {cause} Set that layer to fp32 in the manifest.")
+        log.warning("onnx.checker refuses the original model, and the mixed one too: %s", cause)

@@ -1,0 +1,172 @@
+"""`mpsearch debug`: compares a backend with FP32 on the CPU, and saves the smallest subgraphs that fail."""
+
+import itertools
+import json
+import logging
+import shlex
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from mpsearch.analysis.observation import Observer
+from mpsearch.analysis.reference import make_reference, open_cpu
+from mpsearch.backends.protocol import temporary_backend
+from mpsearch.data.sources import write_npz
+from mpsearch.debug.comparator import Comparator
+from mpsearch.debug.faults import Found, find_faults
+from mpsearch.export.command import flags
+from mpsearch.export.manifest import Manifest
+from mpsearch.export.mixed import load_matching
+from mpsearch.model.graph import Model
+from mpsearch.model.layers import from_layers
+from mpsearch.model.load import load_model
+from mpsearch.model.pins import resolve_pins
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import InputError
+from mpsearch.records.findings import FaultKind
+from mpsearch.records.formats import FP16, FP32, Precision
+from mpsearch.records.measurement import SimilaritySource
+from mpsearch.records.options import Options
+from mpsearch.rewrite.mixed import write_mixed
+from mpsearch.search.inputs import load_inputs
+from mpsearch.similarity.goals import same_scale
+from mpsearch.system.files import staged
+from mpsearch.system.progress import Progress
+from mpsearch.workspace.recorded import recorded_metric, with_recorded_build
+
+Mode = Literal["model", "quick", "linear"]
+_REPRODUCING_OPTIONS = (
+    *("backend", "metric", "min_similarity", "threshold", "rtol", "atol", "fp32"),
+    *("tf32", "workspace", "optimization_level", "plugins", "custom_ops"),
+)
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DebugRequest:
+    mode: Mode = "quick"
+    find_all: bool = False
+    manifest: Path | None = None
+    precision: Precision = FP16
+    saturate: bool = False
+    ntol: float | None = None
+
+
+@dataclass(frozen=True)
+class SavedFault:
+    kind: FaultKind
+    nodes: list[str]
+    diagnosis: str
+    advice: str
+    sample: int
+    subgraph: list[str]
+    folder: Path
+    command: str
+
+
+@dataclass(frozen=True)
+class DebugResult:
+    passed: bool
+    outputs: dict[str, float]
+    """The similarity of each output."""
+    similarity_source: SimilaritySource
+    problems: list[str]
+    faults: list[SavedFault]
+
+
+def debug(path: Path, options: Options, request: DebugRequest, progress: Progress) -> DebugResult:
+    if request.ntol is not None or (options.model_fields_set & {"rtol", "atol"} and same_scale(options.metric, "l2")):
+        if "metric" in options.model_fields_set or options.min_similarity is not None:
+            raise InputError(
+                "--rtol, --atol and --ntol replace --metric and --min-similarity. Use one kind or the other."
+            )
+        options = options.model_copy(update={"metric": "allclose", "min_similarity": 1 - (request.ntol or 0)})
+    manifest = Manifest.load(request.manifest) if request.manifest else None
+    model, assignment, options = _subject(path, options, request, manifest)
+    inputs = load_inputs(
+        model, options.model_copy(update={"precisions": assignment.precisions}), manifest.build if manifest else None
+    )
+    environment = inputs.platform.environment
+    on_cpu = open_cpu(model, options.custom_ops)
+    seen = Observer(model, on_cpu, True, options.custom_ops).observe(
+        make_reference(model, on_cpu, inputs.samples.search, progress),
+        inputs.comparer,
+        inputs.samples.shapes,
+        kinds=manifest.result.output_kinds if manifest else None,
+    )
+    for warning in seen.warnings:
+        log.warning(warning)
+    # A corner of the shapes is debugged like any other sample.
+    reference = replace(seen.reference, variants={})
+    options = options.model_copy(update={"backend": environment.backend})
+    with temporary_backend(model, inputs.platform, inputs.settings) as backend:
+        comparator = Comparator(
+            model, reference, seen.comparer, on_cpu, backend, options, environment.similarity_source == "measured"
+        )
+        progress.stage("Comparing outputs")
+        scores = comparator.score(assignment)
+        problems = [*comparator.comparer.goals.shortfalls(scores), *filter(None, [scores.failure])]
+        found = []
+        if problems and request.mode != "model":
+            found = find_faults(comparator, assignment, request.mode == "linear", request.find_all, progress)
+    out = options.out or Path("studies", f"{path.stem}-debug")
+    return DebugResult(
+        passed=not problems,
+        outputs={name: score.similarity for name, score in scores.outputs.items()},
+        similarity_source=environment.similarity_source,
+        problems=problems,
+        faults=[_save(comparator, fault, out) for fault in found],
+    )
+
+
+def _subject(
+    path: Path, options: Options, request: DebugRequest, manifest: Manifest | None
+) -> tuple[Model, Assignment, Options]:
+    """The model, the assignment to debug, and the options with a manifest's metric, floor and builder settings."""
+    if request.manifest and request.precision is FP32:
+        raise InputError("--manifest and --precision fp32 each name what to debug. Drop one.")
+    if manifest:
+        model = load_matching(manifest, path, allow_new_weights=False)[0]
+        assignment = from_layers(model, manifest.layers)
+        options = with_recorded_build(options, manifest.build)
+        options = options if "metric" in options.model_fields_set else recorded_metric(manifest, options)
+    else:
+        model = load_model(path)
+        assignment = Assignment.of(model.supporting(request.precision), request.saturate, request.precision)
+    pinned, _ = resolve_pins(model, options.fp32, ())
+    return model, assignment.only(~pinned), options
+
+
+def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
+    """Into the first free `fault-N`, so that nothing is overwritten."""
+    folder = next(path for number in itertools.count(1) if not (path := out / f"fault-{number}").exists())
+    case, diagnosis = found.located.case, found.diagnosis
+    assignment = case.assignment(comparator.model, found.assignment)
+    # The command can name one format. It takes that of the nodes at fault, and pins all others.
+    precision = (*found.assignment.only(diagnosis.nodes).precisions, FP16)[0]
+    pins = tuple(
+        node.name for node in case.model.nodes if node.flexible and not assignment.where(precision)[node.position]
+    )
+    words = ["mpsearch", "debug", str(folder / "model.onnx"), "--data", str(folder / "inputs.npz"), "--mode", "model"]
+    words += flags(comparator.inner.model_copy(update={"fp32": pins}), _REPRODUCING_OPTIONS)
+    words += ["--precision", precision] * (precision is not FP16)
+    saved = SavedFault(
+        kind=diagnosis.kind,
+        nodes=[comparator.model.nodes[position].name for position in np.flatnonzero(diagnosis.nodes)],
+        diagnosis=diagnosis.text,
+        advice=diagnosis.advice,
+        sample=found.sample,
+        subgraph=[node.name for node in case.model.nodes],
+        folder=folder,
+        command=shlex.join([*words, *["--saturate"] * assignment.saturate]),
+    )
+    with staged(folder) as staging:
+        write_mixed(case.model, case.model.all_fp32(), staging / "model.onnx")
+        write_mixed(case.model, assignment, staging / "mixed.onnx")
+        actual = {name: values for name, values in found.located.outcome.actual.items() if name in case.expected}
+        for name, arrays in (("inputs", case.inputs), ("expected", case.expected), ("actual", actual)):
+            write_npz(staging / f"{name}.npz", arrays)
+        (staging / "fault.json").write_text(json.dumps(asdict(saved), indent=2, default=str) + "\n", encoding="utf-8")
+    return saved

@@ -1,0 +1,134 @@
+"""`mpsearch select`: exports another point of a study, with no new search."""
+
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+from mpsearch.analysis.buildcheck import open_build_check
+from mpsearch.analysis.observation import open_observer
+from mpsearch.analysis.reference import make_reference
+from mpsearch.analysis.validation import final_run, usable_for_validation
+from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
+from mpsearch.backends.protocol import temporary_backend
+from mpsearch.backends.selection import select_platform
+from mpsearch.data.samples import read_samples
+from mpsearch.export.manifest import Manifest
+from mpsearch.model.graph import Model
+from mpsearch.model.identity import identify
+from mpsearch.model.inputs import input_specs
+from mpsearch.model.load import load_model
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.checks import Checks, FinalRun, Validation
+from mpsearch.records.errors import InputError
+from mpsearch.records.options import Options, make_options
+from mpsearch.records.study import Description, Request
+from mpsearch.similarity import Comparer
+from mpsearch.similarity.goals import make_goals
+from mpsearch.system.progress import Deadline, Progress
+from mpsearch.workspace.folder import MANIFEST, SIMPLIFIED, OutputFolder
+from mpsearch.workspace.overwrite import files_read
+from mpsearch.workspace.publish import publish
+from mpsearch.workspace.recorded import with_recorded_metric
+from mpsearch.workspace.result import SearchResult
+from mpsearch.workspace.results import StudyResults
+from mpsearch.workspace.store import StoredStudy
+from mpsearch.workspace.studies import open_study, require_same_metrics
+from mpsearch.workspace.winner import settle
+
+
+def select(
+    path: Path,
+    options: Options,
+    trial: int | None = None,
+    model_path: Path | None = None,
+    progress: Progress | None = None,
+) -> SearchResult:
+    """A goal that `options` does not give stays as the last search had it."""
+    source, progress = OutputFolder(path), progress or Progress()
+    target = OutputFolder(options.out) if options.out and options.out.resolve() != path.resolve() else source
+    with open_study(source, options.storage) as study:
+        description, request = study.description, _with_goals(study, options, path, trial)
+        model = load_model(model_path or _recorded_model(study, request, path))
+        if identify(model).sha256 != description.model.sha256:
+            raise InputError(
+                f"{model.path} is not the model of this study, or has changed. Pass the original as --model."
+            )
+        checks = _known_checks(study, source)
+        if options.model_fields_set & {"metric", "output_metric"} and not options.validate_data:
+            raise InputError(
+                "select cannot change the metric. --metric only names the study's own for --validate-data."
+            )
+        validator = _Validator(model, description, request, options) if options.validate_data else None
+        storage, inputs = study.database.label if options.storage else None, [*model.files, *files_read(options)]
+        with target.claimed(description.identity, storage, inputs, study.published() if target is source else None):
+            with open_build_check(model, description, options, target.scratch, Deadline(), progress) as check:
+                winner = settle(StudyResults.of(model, study, request, checks), check, trial)
+            point, final = winner.choice.point, FinalRun()
+            if validator:
+                final = validator.run(point.assignment, source, progress)
+            elif checks.validations and point.trial not in checks.validations:
+                unchecked = f"Trial {point.trial} was not run on the validation samples. Pass --validate-data."
+                final = FinalRun(warnings=(unchecked,))
+            return publish(winner, final, source, target)
+
+
+class _Validator:
+    """Runs a point on `--validate-data`, with the study's backend and metrics."""
+
+    def __init__(self, model: Model, description: Description, request: Request, options: Options) -> None:
+        scoring = with_recorded_metric(
+            options, description.metric, description.metric_settings, request.goals.min_similarity, request.output_floor
+        )
+        self._comparer = Comparer(model.outputs, scoring).knowing(description.output_kinds)
+        require_same_metrics(description.identity, scoring)
+        backend, self._model, self._options = description.environment.backend, model, options
+        self._samples, self._warnings = usable_for_validation(
+            read_samples(options.validate_data, input_specs(model)), backend, description.build.shapes
+        )
+        recorded = options.model_copy(update={"backend": backend, "precisions": description.precisions})
+        self._platform = select_platform(recorded, description.build.plugins)
+        self._settings = RuntimeSettings(description.build, options.custom_ops)
+
+    def run(self, assignment: Assignment, source: OutputFolder, progress: Progress) -> FinalRun:
+        model, engine = self._model, source.engines / assignment.key / ENGINE_FILE
+        if not self._samples:
+            return FinalRun(warnings=self._warnings)
+        with open_observer(model, self._platform, self._settings) as observer:
+            unseen = make_reference(model, observer.run, self._samples, progress)
+        kept = {assignment: engine} if engine.exists() else {}
+        with temporary_backend(model, self._platform, self._settings, kept) as backend:
+            final = final_run(lambda: backend.build(assignment), None, unseen, self._comparer, self._options)
+        return final.model_copy(update={"warnings": self._warnings})
+
+
+def _known_checks(study: StoredStudy, source: OutputFolder) -> Checks:
+    """The first release kept the result on --validate-data in the manifest alone."""
+    checks = study.checks()
+    with suppress(InputError):
+        if not study.description.identity.is_current and not checks.validations:
+            result = Manifest.load(source.path / MANIFEST).result
+            if result.validation_similarity is not None:
+                return checks.with_validation(result.trial, Validation(similarity=result.validation_similarity))
+    return checks
+
+
+def _with_goals(study: StoredStudy, options: Options, path: Path, trial: int | None) -> Request:
+    description, last = study.description, study.request()
+    if last is None:
+        raise InputError(f"The study of {path} has no finished trial yet. Run `mpsearch optimize`.")
+    given = options.model_dump(include={"target_qps", "min_similarity"}, exclude_none=True)
+    settings = last.goals.model_dump(exclude={"floors"}) | given | {"metric": description.metric}
+    settings |= {"output_metric": description.metric_settings.output_metric, "output_floor": last.output_floor}
+    words = [
+        f"--{key.replace('_', '-')}={value}" for key, value in (given | {"trial": trial}).items() if value is not None
+    ]
+    command = f"{last.command}\n{shlex.join(['mpsearch', 'select', str(path), *words])}"
+    goals = make_goals(list(last.goals.floors), make_options(settings))
+    return last.model_copy(update={"goals": goals, "command": command})
+
+
+def _recorded_model(study: StoredStudy, request: Request, folder: Path) -> Path:
+    path = folder / SIMPLIFIED if "simplify" in study.description.identity.parts else Path(request.model_path)
+    if not path.is_file():
+        raise InputError(f"The study's model is no longer at {path}. Pass it as --model.")
+    return path

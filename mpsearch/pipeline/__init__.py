@@ -1,1 +1,0 @@
-"""A module per job: the Python API behind each command."""

@@ -1,0 +1,89 @@
+"""The table of number formats. All that mpsearch knows about a format, apart from its speed, is its row here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from mpsearch.records.arrays import Array
+from mpsearch.records.errors import InputError
+
+
+class Precision(StrEnum):
+    """The name of a format, as flags and manifests spell it."""
+
+    FP32 = "fp32"
+    FP16 = "fp16"
+
+
+@dataclass(frozen=True)
+class Format:
+    """The range and the rounding of a format follow from its NumPy type."""
+
+    dtype: np.dtype[Any]
+    onnx_type: int
+    least_capability: float = 0.0
+    """The compute capability from which NVIDIA cards have it."""
+    missing_backends: tuple[str, ...] = ()
+    refused_op_types: tuple[str, ...] = ()
+    """ONNX allows these operators in this format, but TensorRT does not build them."""
+
+    @cached_property
+    def limits(self) -> Any:
+        return ml_dtypes.finfo(self.dtype)  # type: ignore[no-untyped-call]
+
+    @property
+    def largest(self) -> float:
+        return float(self.limits.max)
+
+    @property
+    def smallest(self) -> float:
+        """The smallest magnitude above zero."""
+        return float(self.limits.smallest_subnormal)
+
+    def convert(self, values: Array, saturate: bool = False) -> Array:
+        """Converts to this format. With `saturate`, a finite value stays finite and a non-zero one stays non-zero."""
+        if saturate:
+            clamped = np.copysign(np.clip(np.abs(values), self.smallest, self.largest), values)
+            values = np.where(np.isfinite(values) & (values != 0), clamped, values)
+        with np.errstate(over="ignore"):
+            return np.asarray(values).astype(self.dtype)
+
+    def rounded(self, values: Array, saturate: bool = False) -> Array:
+        """Returns in FP32 the values that this format would hold."""
+        return self.convert(values, saturate).astype(np.float32)
+
+
+FP32, FP16 = Precision.FP32, Precision.FP16
+FORMATS = {
+    FP32: Format(np.dtype(np.float32), onnx_type=1),
+    FP16: Format(np.dtype(np.float16), onnx_type=10),
+}
+PRECISIONS = tuple(FORMATS)
+"""In arrays, a format's code is its place here. FP32 has the code 0, and the others are called narrow."""
+DEFAULT_PRECISIONS = (FP32, FP16)
+
+
+def precision_named(name: str) -> Precision:
+    if name not in FORMATS:
+        raise InputError(f"'{name}' is not a precision. Use one of {', '.join(PRECISIONS)}.")
+    return Precision(name)
+
+
+def label(*precisions: Precision) -> str:
+    """Names the narrow ones among these formats for a sentence."""
+    return " or ".join(precision.name for precision in precisions if precision is not FP32)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Tells floats from other types. NumPy gives BF16 and FP8 the kind `V`, so the kind alone does not."""
+    return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
+
+
+def format_version(precisions: Iterable[Precision]) -> Literal[1, 2]:
+    """Returns the lowest version of a manifest or a study that has these formats. Earlier releases read version 1."""
+    return 1 if set(precisions) <= set(DEFAULT_PRECISIONS) else 2

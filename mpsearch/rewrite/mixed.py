@@ -1,0 +1,36 @@
+"""Writes the mixed model: lowers an assignment, and runs each transformation on a copy of the model."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from mpsearch.model import weights
+from mpsearch.model.graph import Model
+from mpsearch.model.protos import all_nodes, clone
+from mpsearch.records.assignment import Assignment
+from mpsearch.rewrite.casts import insert_casts, name_copies
+from mpsearch.rewrite.constants import convert_constants
+from mpsearch.rewrite.lowering import Lowering
+
+REASON_KEY = "mpsearch.reason"
+
+
+def write_mixed(
+    model: Model, assignment: Assignment, path: Path, notes: Mapping[str, str] | None = None, marks: Sequence[str] = ()
+) -> None:
+    """`notes` says, by node name, why a node is FP32. `marks` are inner tensors to add as outputs."""
+    assignment, marks = assignment.only(model.flexible), [name for name in marks if name not in model.outputs]
+    plan, proto = Lowering(model, marks).lower(assignment), clone(model.proto)
+    names = name_copies(model, plan, {*model.outputs, *marks})
+    proto.graph.output.extend(helper.make_tensor_value_info(name, model.dtypes[name], None) for name in marks)
+    values = convert_constants(proto.graph, model, plan, names, assignment.saturate)
+    insert_casts(proto.graph, model, assignment, plan, names)
+    for node in all_nodes(proto.graph.node):
+        if notes and (note := notes.get(node.name)):
+            kept = [entry for entry in node.metadata_props if entry.key != REASON_KEY]
+            del node.metadata_props[:]
+            node.metadata_props.extend([*kept, onnx.StringStringEntryProto(key=REASON_KEY, value=note)])
+            node.doc_string = node.doc_string or f"FP32: {note}"
+    weights.save(proto, values, path)

@@ -1,0 +1,94 @@
+"""The Pareto front of measured points, and the choice among them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from mpsearch.records.checks import Checks
+from mpsearch.records.front import Choice, Goals, Point, TargetStatus
+from mpsearch.records.measurement import Measurement
+
+
+def pareto_front(points: Iterable[Point], goals: Goals) -> list[Point]:
+    """The qualifying points that no other one beats, fastest first."""
+    front: list[Point] = []
+    qualifying = (point for point in points if point.qualifies(goals))
+    for point in sorted(qualifying, key=lambda p: (-p.speed(goals.objective), -p.similarity, p.trial)):
+        if not front or point.similarity > front[-1].similarity:
+            front.append(point)
+    return front
+
+
+def hypervolume(points: Iterable[tuple[float, float]], reference: tuple[float, float]) -> float:
+    """The area above `reference` that (speed, similarity) pairs dominate."""
+    area, reached = 0.0, reference[1]
+    for speed, similarity in sorted(points, reverse=True):
+        if speed > reference[0] and similarity > reached:
+            area += (speed - reference[0]) * (similarity - reached)
+            reached = similarity
+    return area
+
+
+def choose(points: Sequence[Point], fp32: Point, goals: Goals) -> Choice:
+    """The point to ship, by the rules in docs/search.md."""
+    front = pareto_front(points, goals)
+    if not front:
+        reasons = goals.shortfalls(fp32.measurement.scores)
+        why = f" Even in FP32, {reasons[0]}." if reasons else ""
+        return judge(fp32, front, goals, f"No candidate qualifies, so FP32 is exported.{why}")
+    least = front[0].speed_bounds(goals.objective)[0]
+    tied = [point for point in front if point.speed_bounds(goals.objective)[1] >= least]
+    buys_nothing = fp32.qualifies(goals) and fp32.speed_bounds(goals.objective)[1] >= least
+    meeting = [point for point in front if _status(point, goals) == "met"]
+    if buys_nothing and (not meeting or _status(fp32, goals) == "met"):
+        return replace(judge(fp32, front, goals), buys_nothing=True)
+    if meeting:
+        return judge(meeting[-1], front, goals)
+    reaching = [point for point in tied if point.qps >= (goals.target_qps or 0)]
+    return judge(reaching[-1] if reaching else front[0], front, goals)
+
+
+def judge(point: Point, front: Sequence[Point], goals: Goals, *missed: str) -> Choice:
+    """`point` as the choice, whatever picked it."""
+    others = [other for other in front if other.trial != point.trial]
+    ordered = sorted([point, *others], key=lambda p: -p.speed(goals.objective))
+    status, timing = _status(point, goals), point.measurement.timing
+    if goals.target_qps and timing:
+        reached = timing.interval[0] if timing.interval else timing.qps
+        if reached < goals.target_qps:
+            figure = "The lower bound of the measured" if timing.interval else "The estimated"
+            short = f"{1 - reached / goals.target_qps:.1%} short of the target of {goals.target_qps:,.10g}"
+            missed = (*missed, f"{figure} QPS is {reached:,.1f}, {short}.")
+    return Choice(point, tuple(ordered), status, missed)
+
+
+def _status(point: Point, goals: Goals) -> TargetStatus | None:
+    timing = point.measurement.timing
+    if goals.target_qps is None:
+        return None
+    if timing is None or timing.interval is None:
+        return "unverified"
+    if timing.interval[0] < goals.target_qps:
+        return "missed"
+    return "met" if point.confirmed else "unverified"
+
+
+def finalists(
+    points: Sequence[Point], fp32: Point, goals: Goals, confirmations: Mapping[int, Measurement]
+) -> list[Point]:
+    """FP32, then the rest of the front by first measurements. A point that failed its second one has left it."""
+    left = (p for p in points if p.trial not in confirmations or goals.passes(confirmations[p.trial].scores))
+    return [fp32, *(point for point in pareto_front(left, goals) if point.trial != fp32.trial)]
+
+
+def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Measurement]) -> list[Point]:
+    return [
+        replace(point, measurement=confirmations[point.trial], confirmed=True)
+        if point.trial in confirmations
+        else point
+        for point in points
+    ]
+
+
+def with_refusals(points: Sequence[Point], checks: Checks) -> list[Point]:
+    refused = list(checks.refused)
+    return [replace(point, refused=True) if point.assignment.narrowed[refused].any() else point for point in points]

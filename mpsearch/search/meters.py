@@ -1,0 +1,153 @@
+"""A meter measures candidates: by emulation and estimate, or on an engine."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from mpsearch.analysis.headroom import with_headroom
+from mpsearch.analysis.scoring import score_run
+from mpsearch.analysis.screen import Screen
+from mpsearch.backends.emulation.backend import EmulatedEngine, estimate
+from mpsearch.backends.isolation.backend import EngineBackend, EnginePlatform
+from mpsearch.backends.protocol import Engine
+from mpsearch.backends.timing import time_interleaved
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import CandidateError
+from mpsearch.records.measurement import Measurement, Scores
+from mpsearch.records.signature import Variant
+from mpsearch.search.policy import Policy, emulation_policy, engine_policy
+from mpsearch.search.setup import Setup
+from mpsearch.system.progress import Deadline
+
+
+class Meter(Protocol):
+    @property
+    def policy(self) -> Policy: ...
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What its measurements so far did not test."""
+
+    def rejection(self, assignment: Assignment) -> Scores | None:
+        """Returns scores that show the assignment to fail, if it can find such for much less than a trial costs."""
+
+    def measure(self, assignments: Sequence[Assignment], unusable: Mapping[str, str]) -> list[Measurement]:
+        """Measures them side by side. See `Scores.unusable`. Raises CandidateError if any does not build or run."""
+
+    def build(self, assignment: Assignment) -> Engine: ...
+
+    def discard(self, assignments: Collection[Assignment]) -> None:
+        """Frees what it keeps of these, which cannot win any more."""
+
+    def close(self) -> None:
+        """Frees the device. The meter takes it again when it is used."""
+
+
+@contextmanager
+def open_meters(setup: Setup, folder: Path, timing_cache: Path, deadline: Deadline) -> Iterator[Sequence[Meter]]:
+    """Yields a meter for each device. Engines are kept in `folder`."""
+    inputs = setup.inputs
+    if isinstance(inputs.platform, EnginePlatform):
+        settings, policy = replace(inputs.settings, timing_cache=timing_cache), engine_policy(inputs.options)
+        with ExitStack() as stack:
+            backends = inputs.platform.backends(inputs.model, settings, folder, deadline)
+            yield [EngineMeter(setup, policy, stack.enter_context(closing(backend))) for backend in backends]
+    else:
+        assert setup.screen is not None
+        yield [EmulatedMeter(setup, emulation_policy(inputs.options, setup.problem, setup.reference), setup.screen)]
+
+
+def measure_one(meter: Meter, setup: Setup, assignment: Assignment, unusable: Mapping[str, str]) -> Measurement:
+    """A candidate that does not build or run gets similarity 0, its reason, and no timing."""
+    try:
+        return meter.measure([assignment], unusable)[0]
+    except CandidateError as error:
+        return setup.measurement(assignment, setup.comparer.failed(error), None)
+
+
+@dataclass(frozen=True)
+class EmulatedMeter:
+    setup: Setup
+    policy: Policy
+    screen: Screen
+    warnings: tuple[str, ...] = ()
+
+    def rejection(self, assignment: Assignment) -> Scores | None:
+        return self.screen.rejection(assignment)
+
+    def measure(self, assignments: Sequence[Assignment], unusable: Mapping[str, str]) -> list[Measurement]:
+        return [
+            self.setup.measurement(item, self.screen.full(item), estimate(self.setup.seconds, item))
+            for item in assignments
+        ]
+
+    def build(self, assignment: Assignment) -> Engine:
+        return EmulatedEngine(self.screen.scorer.emulator, assignment)
+
+    def discard(self, assignments: Collection[Assignment]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class EngineMeter:
+    """Measures on one device. Only the screen and the headroom test, which no engine can run, are emulated."""
+
+    setup: Setup
+    policy: Policy
+    backend: EngineBackend
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.backend.warnings
+
+    def rejection(self, assignment: Assignment) -> Scores | None:
+        if (screen := self.setup.screen) is None:
+            return None
+        scores = screen.rejection(assignment) or screen.full(assignment)
+        return None if self.setup.problem.goals.passes(scores) else scores
+
+    def measure(self, assignments: Sequence[Assignment], unusable: Mapping[str, str]) -> list[Measurement]:
+        setup = self.setup
+        with ExitStack() as stack:
+            engines = [stack.enter_context(closing(self.backend.build(assignment))) for assignment in assignments]
+            scores = list(map(partial(self._score, dict(unusable)), assignments, engines))
+            timings = time_interleaved([engine.timer(setup.inputs.samples.timing) for engine in engines])
+        if setup.screen:
+            scores = list(map(partial(with_headroom, setup.screen.scorer), assignments, scores))
+        return list(map(setup.measurement, assignments, scores, timings))
+
+    def build(self, assignment: Assignment) -> Engine:
+        return self.backend.build(assignment)
+
+    def discard(self, assignments: Collection[Assignment]) -> None:
+        self.backend.discard(assignments)
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _score(self, unusable: dict[str, str], assignment: Assignment, engine: Engine) -> Scores:
+        """The FP32 engine adds to `unusable`."""
+        reference, comparer = self.setup.reference, self.setup.comparer
+        if assignment.precisions:
+            return score_run(engine.run, reference, comparer, unusable)
+        for index, variant in reference.variants.items():
+            if variant.label not in unusable and (problem := self._problem_with(engine, index, variant)):
+                unusable[variant.label] = problem
+        return score_run(engine.run, reference, comparer, unusable).model_copy(update={"unusable": dict(unusable)})
+
+    def _problem_with(self, fp32: Engine, index: int, variant: Variant) -> str | None:
+        """Why a variant says nothing about FP16 on this engine. A wrong result at a declared shape still counts."""
+        reference, comparer = self.setup.reference, self.setup.comparer
+        try:
+            row = reference.compare(comparer, index, fp32.run(variant.sample))
+        except CandidateError as error:
+            return f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
+        if variant.kind != "corner" and not comparer.goals.passes(comparer.scores({0: row})):
+            return "even the FP32 engine differs from the reference on it"
+        return None

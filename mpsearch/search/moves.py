@@ -1,0 +1,29 @@
+"""The moves of a search. It makes one to each narrow format of `--precisions`, in the order of the table of formats.
+
+The first is offered to every node. A later one starts from the fastest point so far, and its row in `LATER_MOVES`
+says which nodes it is offered to.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mpsearch.analysis.problem import Problem
+from mpsearch.model.graph import Model
+from mpsearch.records.arrays import Mask
+from mpsearch.records.assignment import Assignment, Move
+from mpsearch.records.findings import Findings
+from mpsearch.records.formats import PRECISIONS, Precision
+from mpsearch.records.front import Point
+from mpsearch.search.choice import pareto_front
+
+Offer = Callable[[Model, Assignment, Findings], Mask]
+"""Takes the model, the base of the move, and the findings of the move before."""
+LATER_MOVES: dict[Precision, Offer] = {}
+
+
+def next_problem(problem: Problem, target: Precision, findings: Findings, points: Sequence[Point]) -> Problem:
+    """Returns the problem of the move that follows that of `problem`."""
+    made = set(PRECISIONS[: PRECISIONS.index(target)])
+    front = pareto_front((point for point in points if made.issuperset(point.assignment.precisions)), problem.goals)
+    base = front[0].assignment if front else findings.answer
+    return replace(problem, move=Move(base, target), offered=LATER_MOVES[target](problem.model, base, findings))

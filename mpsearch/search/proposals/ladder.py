@@ -1,0 +1,32 @@
+"""Proposes the rungs of the ladder, and the neighbours of front points, that promise the most hypervolume."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpsearch.analysis.groups import split_by
+from mpsearch.analysis.problem import Problem
+from mpsearch.records.arrays import Mask
+from mpsearch.search.forecast import Forecast
+from mpsearch.search.proposals.state import State
+from mpsearch.search.study import Candidate
+
+_MOST_TRIED = 16
+_MOST_NEIGHBOUR_GROUPS = 48
+
+
+def fill_front(state: State, forecast: Forecast) -> Iterator[Candidate]:
+    masks = (*forecast.passing_rungs(), *_neighbours(state.problem, forecast))
+    promising = sorted(((forecast.promise(moved), moved) for moved in masks), key=lambda pair: -pair[0])[:_MOST_TRIED]
+    trimmed = (forecast.trimmed(moved) for promise, moved in promising if promise >= state.meter.policy.least_promise)
+    return state.screened((moved for moved in trimmed if not forecast.crowds_the_fastest(moved)), "planned")
+
+
+def _neighbours(problem: Problem, forecast: Forecast) -> Iterator[Mask]:
+    """Yields front points with one group switched, which fill the ladder's wide gaps in a model of few groups."""
+    groups = split_by(np.flatnonzero(forecast.allowed & problem.free), problem.groups)
+    for point in forecast.front if len(groups) <= _MOST_NEIGHBOUR_GROUPS else ():
+        for group in groups if problem.move.reaches(point.assignment) else ():
+            moved = problem.move.moved(point.assignment)
+            moved[group] = not moved[group].all()
+            yield moved

@@ -1,0 +1,42 @@
+"""When an engine fails what emulation passed, tries the corrected noise model first, and then bisects on engines."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpsearch.analysis.bisection import next_steps
+from mpsearch.analysis.problem import Problem
+from mpsearch.records.arrays import Mask
+from mpsearch.records.assignment import Assignment
+from mpsearch.search.forecast import Forecast
+from mpsearch.search.proposals.state import State
+from mpsearch.search.study import Candidate
+
+_LEAST_GAIN = 0.01
+"""A step must promise this share of the whole gain."""
+_CORRECTED_TRIES = 3
+
+
+def repair(state: State, forecast: Forecast) -> Iterator[Candidate]:
+    return state.screened(_steps(state.problem, state.findings.answer, forecast), "engine-bisection")
+
+
+def _steps(problem: Problem, answer: Assignment, forecast: Forecast) -> Iterator[Mask]:
+    cost, moved = forecast.cost, problem.move.moved
+    points = [point for point in forecast.points if point.measurement.similarity_source == "measured"]
+    failed = [point for point in points if point.eligible and not point.qualifies(problem.goals)]
+    if not (targets := [point for point in failed if point.origin == "bisection" or point.assignment == answer]):
+        return
+    target = min(targets, key=lambda point: cost.total(moved(point.assignment)))
+    whole = moved(target.assignment)
+    if (least := _LEAST_GAIN * (cost.total(problem.forced) - cost.total(whole))) <= 0:
+        return
+    passed = [problem.forced, *(moved(point.assignment) for point in points if point.qualifies(problem.goals))]
+    if sum(point.origin == "engine-bisection" for point in points) < _CORRECTED_TRIES and not forecast.is_gross(target):
+        best = min(map(cost.total, passed))
+        fitting = [rung for rung in forecast.ladder if rung.noise <= forecast.budget and rung.cost < best - least]
+        yield from (forecast.trimmed(rung.moved) for rung in fitting[-1:])
+    weight = np.maximum(cost.gain, 0) + least / len(whole)
+    good = max(passed, key=lambda mask: weight[mask].sum())
+    yield from next_steps(good, whole, [moved(point.assignment) for point in failed], problem.groups, weight, least)
+    yield forecast.trimmed(good)

@@ -1,0 +1,148 @@
+"""The stages of a search: the baselines, then localization and trials for each move, then confirmation."""
+
+import logging
+import math
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+from mpsearch.analysis.localize import Localizer, without_emulation
+from mpsearch.analysis.noise import allowed_noise
+from mpsearch.analysis.problem import Problem
+from mpsearch.analysis.validation import final_run
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.checks import FinalRun
+from mpsearch.records.findings import Findings
+from mpsearch.records.front import find_origin
+from mpsearch.search.confirm import Confirmation
+from mpsearch.search.loop import TrialLoop
+from mpsearch.search.meters import Meter
+from mpsearch.search.moves import next_problem
+from mpsearch.search.planner import Planner
+from mpsearch.search.setup import Setup
+from mpsearch.search.space import Space
+from mpsearch.search.study import Worker
+from mpsearch.system.progress import OutOfTimeError
+
+_LOCALIZATION_SHARE = 0.6
+"""Localization may take this share of the time that is left."""
+_MOVE_SHARE = 0.75
+"""A move that is not the last may take this share of the time, and of the trials."""
+log = logging.getLogger(__name__)
+
+
+class Search:
+    def __init__(self, setup: Setup, worker: Worker, meters: Sequence[Meter]) -> None:
+        self.setup, self.meters, self.worker, self._study, self._deadline = (
+            setup,
+            meters,
+            worker,
+            worker.study,
+            worker.deadline,
+        )
+        self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
+        self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
+
+    def run(self) -> None:
+        """Returns early, with all finished trials in the study, when the deadline passes."""
+        problem, targets, spent = self.setup.problem, self.setup.problem.precisions[1:], 0
+        with suppress(OutOfTimeError):
+            if not self._measure_baselines():
+                return
+            for target, following in zip(targets, [*targets[1:], None], strict=True):
+                budget = self._budget(targets.index(target), len(targets))
+                with self._deadline.limited(_MOVE_SHARE if following else 1):
+                    findings = self._localize(problem)
+                    self._run_trials(problem, findings, range(spent, budget))
+                if following:
+                    problem, spent = next_problem(problem, following, findings, self._study.points()), budget
+            self._confirm()
+
+    def mend(self, assignments: Iterable[Assignment], refused: Collection[int]) -> None:
+        """Measures each assignment with the refused nodes in FP32, whatever is left of the budget."""
+        problem = self.setup.problem
+        findings = self._study.findings(problem.move.target)
+        space, accepted = Space(problem, findings.faults if findings else ()), ~problem.model.mask(refused)
+        with suppress(OutOfTimeError):
+            for assignment in assignments:
+                self._loop.ensure(
+                    self.meters[0], space.candidate(assignment.only(accepted), "build-check"), sys.maxsize
+                )
+            self._confirm()
+
+    def run_again(self, assignment: Assignment) -> FinalRun:
+        """Runs the winner once more. After the timeout, that is done only for the sake of `--validate-data`."""
+        setup, meter, final = self.setup, self.meters[0], FinalRun()
+        if not self._deadline.cancelled.is_set() and (self._deadline.remaining() or setup.validation):
+            with self._deadline.limited(None), suppress(OutOfTimeError):
+                final = final_run(
+                    lambda: meter.build(assignment), setup.reference, setup.validation, setup.comparer, self._options
+                )
+        unchecked = bool(setup.validation and not final.validation and not final.missed)
+        interrupted = ("The run was interrupted, so --validate-data was not checked.",) * unchecked
+        return final.model_copy(update={"warnings": (*setup.validation_warnings, *interrupted, *meter.warnings)})
+
+    def _budget(self, move: int, moves: int) -> int:
+        """Returns how many trials the study may have after that move. By default, later moves add to the first's."""
+        share = _MOVE_SHARE ** (moves - 1 - move) if self._options.trials else _MOVE_SHARE**-move
+        return math.ceil(self._policy.trials * share)
+
+    def _measure_baselines(self) -> bool:
+        """Returns False if FP32 itself misses the floor, so that there is nothing to search."""
+        problem, space, budget = self.setup.problem, Space(self.setup.problem), self._policy.trials
+        self.worker.peers.reap()
+        self.worker.progress.stage("Baselines", 2)
+        # Without FP32 there would be nothing to export, so the timeout does not cut it short.
+        with self._deadline.limited(None):
+            self._loop.ensure(self.meters[0], space.candidate(problem.model.all_fp32(), "fp32"), budget)
+        fp32 = find_origin(self._study.points(), "fp32")
+        if fp32 and (shortfalls := problem.goals.shortfalls(fp32.measurement.scores)):
+            log.warning(
+                "The FP32 engine itself disagrees with the reference: the %s. This is no FP16 precision problem, and "
+                "no search can mend it. Try --no-tf32, or find the cause with `mpsearch debug --precision fp32`.",
+                shortfalls[0],
+            )
+            return False
+        self._loop.ensure(self.meters[0], space.candidate(problem.model.all_fp16(), "all-fp16"), budget)
+        return True
+
+    def _localize(self, problem: Problem) -> Findings:
+        """Localizes once for a study and a move, whichever worker or run gets there first."""
+        study, move = self._study, problem.move
+        if self.setup.screen is None:
+            study.save(findings := without_emulation(problem))
+            return findings
+        localizer = Localizer(problem, self.setup.screen, self._allowed_noise, self.worker.progress)
+
+        def is_done() -> bool:
+            return bool((found := study.findings(move.target)) and found.complete and move.reaches(found.answer))
+
+        def localize() -> None:
+            with self._deadline.limited(_LOCALIZATION_SHARE):
+                study.save(localizer.localize())
+
+        self.worker.peers.once("localization", is_done, localize)
+        stored = study.findings(move.target)
+        assert stored is not None
+        with self._deadline.limited(_LOCALIZATION_SHARE):
+            if (findings := localizer.resume(stored)) is not stored:
+                study.save(findings)
+        return findings
+
+    def _run_trials(self, problem: Problem, findings: Findings, budget: range) -> None:
+        if self._policy.answer_is_free:
+            self._loop.ensure(
+                self.meters[0], Space(problem, findings.faults).candidate(findings.answer, "bisection"), budget.stop
+            )
+        planner = Planner(
+            problem, findings, self.meters[0], budget, self._options.seed, self._allowed_noise, self.setup.seeds
+        )
+        self.worker.progress.stage("Trials", max(budget.stop - sum(trial.counts for trial in self._study.trials()), 0))
+        with self._deadline.limited(1 - self._policy.confirmation_share):
+            self._loop.search(planner, self.meters, budget.stop)
+            if not self._deadline.remaining() and not self._deadline.cancelled.is_set():
+                log.info("Stopped by --timeout. Run the same command again to go on.")
+
+    def _confirm(self) -> None:
+        if self._policy.confirmation_share and (fp32 := find_origin(self._study.points(), "fp32")):
+            Confirmation(self.setup, self.worker, self.meters[0], fp32).run()

@@ -1,0 +1,1 @@
+"""Files, the clock and users' Python code."""

@@ -1,0 +1,1 @@
+"""The output folder, the study's storage, and the publishing of results."""

@@ -1,0 +1,174 @@
+"""A study's results at one moment: the choice among them, its manifest, and the verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from mpsearch.cost.work import shares_of
+from mpsearch.export import verdict
+from mpsearch.export.manifest import Manifest
+from mpsearch.export.reasons import explain_layers
+from mpsearch.export.tables import figures
+from mpsearch.model.graph import Model
+from mpsearch.model.layers import to_layers
+from mpsearch.records.checks import BuildOutcome, Checks
+from mpsearch.records.errors import InputError
+from mpsearch.records.findings import Findings
+from mpsearch.records.formats import Precision, format_version
+from mpsearch.records.front import Choice, Point, find_origin
+from mpsearch.records.manifest import Figures, Outcome
+from mpsearch.records.reasons import Reason
+from mpsearch.records.study import Request
+from mpsearch.search.choice import choose, finalists, judge, with_confirmations, with_refusals
+from mpsearch.workspace.store import StoredStudy
+
+
+@dataclass(frozen=True)
+class StudyResults:
+    """The results, as one request judges them."""
+
+    model: Model
+    study: StoredStudy
+    request: Request
+    checks: Checks
+    points: Sequence[Point]
+    contenders: Sequence[Point]
+    """FP32, then the rest of the front by first timings. Only these were timed again, so only these compete.
+
+    Empty while the search is still running.
+    """
+
+    @classmethod
+    def of(cls, model: Model, study: StoredStudy, request: Request, checks: Checks) -> Self:
+        points, confirmations = with_refusals(study.points(), checks), study.confirmations()
+        if (fp32 := find_origin(points, "fp32")) is None:
+            raise InputError(f"The study in {study.database.label} has no finished trial yet. Run `mpsearch optimize`.")
+        contenders = with_confirmations(finalists(points, fp32, request.goals, confirmations), confirmations)
+        return cls(model, study, request, checks, with_confirmations(points, confirmations), contenders)
+
+    @cached_property
+    def findings(self) -> dict[Precision, Findings | None]:
+        return {precision: self.study.findings(precision) for precision in self.study.description.precisions[1:]}
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether time or trials ran out before the answer of each localization was measured."""
+        # No search starts if FP32 itself fails.
+        if not self.contenders or not (any(self.findings.values()) or self.contenders[0].qualifies(self.request.goals)):
+            return False
+        measured = {point.assignment for point in self.points}
+        return not all(found and found.complete and found.answer in measured for found in self.findings.values())
+
+    def reasons(self, choice: Choice) -> dict[int, Reason]:
+        held = self.checks.refused | self.study.description.held_reasons
+        return explain_layers(
+            self.model, choice, self.points, self.request.goals, self.findings, held, self.stopped_early
+        )
+
+    def choose(self, trial: int | None = None) -> Choice:
+        goals = self.request.goals
+        choice = choose(self.contenders, self.contenders[0], goals)
+        if trial is None:
+            return replace(choice, buys_nothing=choice.buys_nothing and self._nothing_is_faster())
+        front = [point for point in choice.front if point.qualifies(goals)]
+        point = next((point for point in self.points if point.trial == trial), None)
+        if point is None or point.measurement.timing is None:
+            numbers = ", ".join(str(point.trial) for point in choice.front)
+            raise InputError(f"The study has no trial {trial} that ran. The front's trials are {numbers}.")
+        if not point.assignment.saturate:
+            raise InputError(
+                f"Trial {trial} is the all-FP16 baseline, whose constants overflow or vanish. Pick another."
+            )
+        missed = [f"The {sentence}." for sentence in goals.shortfalls(point.measurement.scores)]
+        if not missed and (objection := point.objection(goals)):
+            words = "lacks the safety margin or range headroom" if objection == "not safe" else objection
+            missed = [f"Trial {trial} {words}."]
+        return judge(point, front, goals, *missed)
+
+    def manifest(self, choice: Choice, build: BuildOutcome, warnings: Sequence[str] = ()) -> Manifest:
+        description, goals, point = self.study.description, self.request.goals, choice.point
+        timing, validation = point.measurement.timing, self.checks.validations.get(point.trial)
+        assert timing is not None
+        profile = description.profile
+        fp32 = find_origin(self.points, "fp32")
+        unusable = fp32.measurement.scores.unusable if fp32 else {}
+        outcome = Outcome(
+            **figures(point.measurement).model_dump(),
+            format_shares={
+                p: shares_of(point.assignment.where(p), profile.multiply_adds, profile.activations)
+                for p in self.findings
+            },
+            backend=description.environment.backend,
+            objective=goals.objective,
+            trial=point.trial,
+            metric=description.metric,
+            metric_settings=description.metric_settings,
+            output_kinds=description.output_kinds,
+            min_similarity=goals.min_similarity,
+            output_floor=self.request.output_floor,
+            headroom=description.headroom,
+            target_qps=goals.target_qps,
+            target_status=choice.target_status,
+            samples_per_second=timing.qps * description.batch_size,
+            latency_p50_ms=timing.latency_p50_ms,
+            latency_p99_ms=timing.latency_p99_ms,
+            validation_similarity=validation.similarity if validation else None,
+            built=False if point.refused else build.built,
+            builder=build.builder,
+            variants=tuple(label for label in description.variants if label not in unusable),
+            warnings=(
+                *description.warnings,
+                *(f"A sample {label} could not be checked: {why}." for label, why in unusable.items()),
+                *[verdict.STOPPED_EARLY] * self.stopped_early,
+                *build.warnings,
+                *warnings,
+            ),
+            fp32=_baseline(fp32),
+            all_fp16=_baseline(find_origin(self.points, "all-fp16")),
+        )
+        clamped = self.model.saturated(point.assignment)
+        return Manifest(
+            format_version=format_version(point.assignment.precisions),
+            model=description.model,
+            result=outcome,
+            data=description.data,
+            build=description.build,
+            environment=description.environment,
+            saturated_constants=tuple(name for name in clamped if clamped[name]),
+            underflowing_constants=tuple(name for name in clamped if not clamped[name]),
+            layers=to_layers(self.model, point.assignment, self.reasons(choice)),
+        )
+
+    def failed_validation(self, choice: Choice) -> list[str]:
+        validation = self.checks.validations.get(choice.point.trial)
+        return validation.missed(self.request.goals) if validation else []
+
+    def verdict(self, choice: Choice, manifest: Manifest) -> list[str]:
+        """Returns the headline, what else was checked, what was left out, and what was not checked."""
+        goals, rejected = self.request.goals, bool(self.failed_validation(choice))
+        warnings = [
+            *manifest.result.warnings,
+            *[verdict.EARLIER_RELEASE] * (not self.study.description.identity.is_current),
+        ]
+        return [
+            verdict.headline(manifest, choice, self.points, goals, rejected=rejected),
+            *verdict.checks_passed(manifest, choice, goals),
+            *verdict.exclusions(choice, self.points, goals),
+            *(f"Warning: {text}" for text in warnings),
+        ]
+
+    def _nothing_is_faster(self) -> bool:
+        """Tells whether the fastest assignments were timed, passing or not, and none beat FP32."""
+        timed, flexible = {point.assignment for point in self.points if point.measurement.timing}, self.model.flexible
+        everything = find_origin(self.points, "all-fp16")
+        return (
+            not self.stopped_early
+            and all(f and (f.fastest in timed or f.fastest.narrowed[flexible].all()) for f in self.findings.values())
+            and bool(everything and everything.measurement.timing)
+            and not verdict.faster_than(self.contenders[0], self.points, self.request.goals)
+        )
+
+
+def _baseline(point: Point | None) -> Figures | None:
+    return figures(point.measurement) if point else None

@@ -1,0 +1,103 @@
+"""The workspace of one run of `optimize`: it claims the folder, joins the study, and exports the winner."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from mpsearch.analysis.buildcheck import open_build_check
+from mpsearch.export.command import optimize_command
+from mpsearch.model.identity import identify
+from mpsearch.records.front import find_origin
+from mpsearch.records.study import Request
+from mpsearch.search.inputs import Inputs
+from mpsearch.search.meters import open_meters
+from mpsearch.search.setup import Setup
+from mpsearch.search.stages import Search
+from mpsearch.search.study import Worker
+from mpsearch.system.progress import Deadline, Progress
+from mpsearch.workspace.database import Database, without_password
+from mpsearch.workspace.folder import OutputFolder
+from mpsearch.workspace.overwrite import files_read
+from mpsearch.workspace.publish import publish
+from mpsearch.workspace.result import SearchResult
+from mpsearch.workspace.results import StudyResults
+from mpsearch.workspace.studies import (
+    default_folder,
+    earlier_front,
+    find_study,
+    identify_study,
+    open_database,
+    resume_or_create,
+)
+from mpsearch.workspace.trials import TrialRecorder
+from mpsearch.workspace.winner import settle
+from mpsearch.workspace.workers import Workers
+
+
+class Workspace:
+    """`open_workspace` makes one, and refuses a folder or a study that does not fit before any long work."""
+
+    def __init__(self, path: Path, inputs: Inputs, stack: ExitStack) -> None:
+        options, self._inputs, self._stack, self._path = inputs.options, inputs, stack, path
+        self._storage = without_password(options.storage) if options.storage else None
+        self._model = identify(inputs.model)
+        self._identity = identify_study(self._model, inputs)
+        self.folder = OutputFolder(options.out or default_folder(path, self._identity))
+        self._found = None
+        if self._storage or self.folder.study.exists():
+            self._found = find_study(self._database, self._identity, inputs.platform.environment, options.new_study)
+        read, published = [*inputs.model.files, *files_read(options)], self._found.published() if self._found else None
+        stack.enter_context(self.folder.claimed(self._identity, self._storage, read, published))
+
+    @cached_property
+    def _database(self) -> Database:
+        return self._stack.enter_context(open_database(self.folder, self._inputs.options.storage))
+
+    @contextmanager
+    def searching(self, setup: Setup, deadline: Deadline, progress: Progress) -> Iterator[Search]:
+        """Makes or joins the study, and yields this worker's search in it."""
+        model, options, folder = setup.inputs.model, setup.inputs.options, self.folder
+        searched = identify(model) if options.simplify else self._model
+        self._study = study = resume_or_create(self._database, self._found, setup, self._identity, searched)
+        self._request = Request(
+            goals=setup.problem.goals,
+            output_floor=options.output_floor,
+            model_path=str(model.path.resolve()),
+            command=optimize_command(self._path, options, self._storage),
+        )
+        study.save(self._request)
+        setup = replace(setup, seeds=[*setup.seeds, *earlier_front(self._database, self._identity)])
+        workers = Workers(study, deadline)
+        recorder = TrialRecorder(study, workers, model, self._request, folder.artifacts)
+        with workers.beating(), open_meters(setup, folder.engines, folder.timing_cache, deadline) as meters:
+            yield Search(setup, Worker(study, recorder, workers, deadline, progress), meters)
+
+    def export(self, search: Search) -> SearchResult:
+        """Settles on a winner that builds, runs it once more, and publishes it. Only a signal cuts this short."""
+        study, inputs, deadline, progress = (
+            self._study,
+            search.setup.inputs,
+            search.worker.deadline,
+            search.worker.progress,
+        )
+        if deadline.cancelled.is_set() and not find_origin(study.points(), "fp32"):
+            raise KeyboardInterrupt
+        results = StudyResults.of(inputs.model, study, self._request, study.checks())
+        with (
+            deadline.limited(None),
+            open_build_check(
+                inputs.model, study.description, inputs.options, self.folder.scratch, deadline, progress
+            ) as check,
+        ):
+            winner = settle(results, check, search=search)
+        progress.stage("Exporting")
+        with self.folder.exclusive():
+            return publish(winner, search.run_again(winner.choice.point.assignment), self.folder, self.folder)
+
+
+@contextmanager
+def open_workspace(path: Path, inputs: Inputs) -> Iterator[Workspace]:
+    with ExitStack() as stack:
+        yield Workspace(path, inputs, stack)

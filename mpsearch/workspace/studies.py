@@ -1,0 +1,210 @@
+"""Names a study by what makes its measurements comparable, and finds or makes it."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from mpsearch.data.samples import show_shapes
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import InputError
+from mpsearch.records.findings import Profile
+from mpsearch.records.formats import format_version, label
+from mpsearch.records.front import Origin
+from mpsearch.records.manifest import MetricSettings, ModelIdentity
+from mpsearch.records.measurement import Environment
+from mpsearch.records.options import Options
+from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, Description, Identity
+from mpsearch.search.choice import pareto_front
+from mpsearch.search.inputs import Inputs
+from mpsearch.search.setup import Setup
+from mpsearch.system.files import file_digest
+from mpsearch.system.user_code import split_reference
+from mpsearch.workspace.database import Database, holds_mpsearch_study
+from mpsearch.workspace.folder import OutputFolder
+from mpsearch.workspace.store import StoredStudy, find_studies
+
+_PLAIN_PARTS = (
+    *("threshold", "rtol", "atol", "ignore_output", "headroom", "fp32", "fp16", "simplify", "precisions"),
+    *("tf32", "workspace", "optimization_level", "include_transfers"),
+)
+log = logging.getLogger(__name__)
+
+
+def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
+    """An option at its default is left out, so that adding one in a later release renames no study."""
+    data, build, environment, options = (
+        inputs.samples.identity,
+        inputs.settings.build,
+        inputs.platform.environment,
+        inputs.options,
+    )
+    parts = {
+        "model": f"sha256 {model.sha256[:16]}",
+        "samples": f"{data.count} {data.source}, sha256 {data.sha256[:16]}",
+        "backend": environment.backend,
+        "device": str(environment.gpu),
+        "objective": options.objective,
+        METHOD: CURRENT_METHOD,
+    }
+    for bound in ("min", "opt", "max"):
+        parts[f"{bound} shapes"] = show_shapes({name: getattr(item, bound) for name, item in build.shapes.items()})
+    parts |= _metric_parts(options)
+    for name in _PLAIN_PARTS:
+        if (value := getattr(options, name)) != Options.model_fields[name].default:
+            parts[name] = json.dumps(sorted(set(value)) if isinstance(value, tuple) else value)
+    if libraries := sorted((*options.plugins, *options.custom_ops), key=lambda path: path.name):
+        parts["libraries"] = ", ".join(path.name for path in libraries)
+        parts[LIBRARY_CODE] = f"sha256 {file_digest(*filter(None, map(_find_library, libraries)))[:16]}"
+    return Identity(parts=parts)
+
+
+def _find_library(path: Path) -> Path | None:
+    """A bare name may be left to the loader's search path."""
+    folders = ("", *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    return next((found for folder in folders if (found := Path(folder, path)).is_file()), None)
+
+
+def _metric_parts(options: Options) -> dict[str, str]:
+    per_output = {f"metric of {name}": _metric(metric) for name, metric in options.output_metric.items()}
+    return {"metric": _metric(options.metric)} | per_output
+
+
+def _metric(text: str) -> str:
+    """A user's metric is known by its code, wherever a worker keeps the file."""
+    reference = split_reference(text)
+    return f"{reference[1]}, sha256 {file_digest(reference[0])[:16]}" if reference else text
+
+
+def require_same_metrics(identity: Identity, options: Options) -> None:
+    """Raises InputError if the options' metrics are not those of the study."""
+    for key, text in _metric_parts(options).items():
+        if identity.parts.get(key) != text:
+            raise InputError(
+                f"The study's {key} is {identity.parts.get(key, 'the default')}, not {text}. Name that one."
+            )
+
+
+@contextmanager
+def open_database(folder: OutputFolder, storage: str | None) -> Iterator[Database]:
+    if storage is None and folder.study.exists() and not holds_mpsearch_study(folder.study) and folder.ledger() is None:
+        raise InputError(f"{folder.study} is not an mpsearch study, and will not be touched. Choose another folder.")
+    with closing(Database.at_url(storage) if storage else Database.in_file(folder.study)) as database:
+        yield database
+
+
+@contextmanager
+def open_study(folder: OutputFolder, storage: str | None) -> Iterator[StoredStudy]:
+    """The study whose results are in `folder`. Where a new one goes on from an earlier release's, the new one."""
+    ledger = folder.ledger()
+    if storage is None and not folder.study.is_file():
+        if ledger and ledger.storage:
+            raise InputError(f"The study of {folder.path} is in {ledger.storage}. Pass that as --storage.")
+        raise InputError(f"{folder.path} holds no study. Give a folder that `mpsearch optimize` wrote.")
+    with open_database(folder, storage) as database:
+        studies = find_studies(database)
+        identities = [ledger.identity] if ledger else [item.identity for item in studies.values()]
+        earlier = [identity.predecessor() for identity in identities if identity.is_current]
+        latest = [identity for identity in identities if identity not in earlier]
+        stores = (_study_of(database, studies, identity) for identity in (*latest, *earlier))
+        if len(latest) != 1 or (store := next(filter(None, stores), None)) is None:
+            raise InputError(f"{database.label} does not hold the study of {folder.path}. Run `mpsearch optimize`.")
+        yield store
+
+
+def _study_of(database: Database, studies: Mapping[str, Description], identity: Identity) -> StoredStudy | None:
+    return next(
+        (StoredStudy(database, name, item) for name, item in studies.items() if item.identity == identity), None
+    )
+
+
+def find_study(database: Database, identity: Identity, environment: Environment, new_study: bool) -> StoredStudy | None:
+    """The study to resume or join, else its predecessor, else None. Refuses one that does not compare."""
+    studies = find_studies(database)
+    mine = _study_of(database, studies, identity) or _study_of(database, studies, identity.predecessor())
+    if mine:
+        theirs, ours = mine.description.environment.backend_version, environment.backend_version
+        if theirs == ours or environment.backend == "emulate":
+            return mine
+        differences = [f"{environment.backend} version: {theirs} there, {ours} here"]
+    elif studies and not (new_study and database.shared):
+        differences = min((item.identity.differences(identity) for item in studies.values()), key=len)
+    else:
+        return None
+    fix = "Choose another --out."
+    if database.shared:
+        fix = "Match the other workers, or " + (
+            "use another database." if mine else "start a second study with --new-study."
+        )
+    raise InputError(f"The study in {database.label} is not comparable with this run ({'; '.join(differences)}). {fix}")
+
+
+def earlier_front(database: Database, identity: Identity) -> list[tuple[Assignment, Origin]]:
+    """The front of the study that an earlier release made for this run, if the database holds one."""
+    earlier = _study_of(database, find_studies(database), identity.predecessor())
+    if earlier is None or (request := earlier.request()) is None:
+        return []
+    return [(point.assignment, "earlier-study") for point in pareto_front(earlier.points(), request.goals)]
+
+
+def default_folder(model: Path, identity: Identity) -> Path:
+    """Named after the identity; but a folder that an earlier release made for this run is used again."""
+    own, earlier = (Path("studies", f"{model.stem}-{item.name}") for item in (identity, identity.predecessor()))
+    ledger = None if own.exists() else OutputFolder(earlier).ledger()
+    return earlier if ledger and ledger.identity in (identity, identity.predecessor()) else own
+
+
+def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Description:
+    inputs, problem, seen = setup.inputs, setup.problem, setup.reference.peaks
+    options, build = inputs.options, inputs.settings.build
+    peaks = [max((seen[n].magnitude for n in node.writes if n in seen), default=0.0) for node in inputs.model.nodes]
+    random = ["The inputs were random. Pass real samples with --data before you trust this."] * (not options.data)
+    return Description(
+        format_version=format_version(options.precisions),
+        identity=identity,
+        model=model,
+        data=inputs.samples.identity,
+        build=build,
+        environment=inputs.platform.environment,
+        metric=options.metric,
+        metric_settings=MetricSettings.model_validate(options, from_attributes=True),
+        headroom=options.headroom,
+        batch_size=next((item.opt[0] for item in build.shapes.values() if len(item.opt) > 1), 1),
+        held={position: reason.text for position, reason in problem.held.items()},
+        held_causes={position: reason.cause.name for position, reason in problem.held.items()},
+        precisions=options.precisions,
+        profile=Profile(
+            multiply_adds=problem.work.multiply_adds, activations=problem.work.activations, peaks=np.array(peaks)
+        ),
+        output_kinds=setup.comparer.kinds,
+        variants=tuple(setup.reference.labels.values()),
+        warnings=(*random, *setup.warnings),
+    )
+
+
+def resume_or_create(
+    database: Database, found: StoredStudy | None, setup: Setup, identity: Identity, model: ModelIdentity
+) -> StoredStudy:
+    if found:
+        found.complete_copies()
+        name, finished = found.description.identity.name, len(found.points())
+        if found.description.identity.is_current:
+            log.info("Resuming study %s, which has %d finished trials.", name, finished)
+            return found
+        log.info(
+            "Keeping study %s, which has %d finished trials. An earlier release scored them in another way, so the "
+            "search goes on in a new study beside it, from its front.",
+            name,
+            finished,
+        )
+    environment, options = setup.inputs.platform.environment, setup.inputs.options
+    speed = (
+        f"QPS ({environment.speed_label()})" if options.objective == "qps" else f"{label(*options.precisions)} share"
+    )
+    return StoredStudy.create(
+        database, _describe(setup, identity, model), [speed, f"similarity ({environment.similarity_source})"]
+    )
