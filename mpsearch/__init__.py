@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mpsearch.jobs.optimize import optimize
     from mpsearch.records.errors import BackendUnavailableError, InputError, MpsearchError
     from mpsearch.records.options import Options
-    from mpsearch.workspace.result import Result
+    from mpsearch.workspace.publish import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "Manifest": "export.manifest",
     "MpsearchError": "records.errors",
     "Options": "records.options",
-    "Result": "workspace.result",
+    "Result": "workspace.publish",
     "apply": "jobs.apply",
     "optimize": "jobs.optimize",
 }

@@ -1,8 +1,7 @@
 """What `optimize` prepares for a search by emulation, for code that scores assignments of its own."""
 
 from mpsearch.model.load import load_model
-from mpsearch.search.inputs import load_inputs
-from mpsearch.search.setup import observe
+from mpsearch.search.setup import load_inputs, observe
 from mpsearch.system.progress import Deadline, Progress
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.isolation.parent import Child, ChildSpec
 from mpsearch.backends.isolation.runtime import MODEL_FILE, RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import PlainSession, as_array

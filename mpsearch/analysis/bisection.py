@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from mpsearch.records.arrays import Array, Floats, Mask
+from mpsearch.records.formats import Array, Floats, Mask
 
 
 def halve(positions: Array, groups: Array, weight: Floats) -> list[Array]:
@@ -59,7 +59,7 @@ def descend(
     most_steps: int,
     least: float = 0.0,
 ) -> Mask:
-    """As much of `target`, which is known to fail, as passes when added to `good`."""
+    """Returns as much of `target`, which is known to fail, as passes when added to `good`."""
     failures = [target]
     for _ in range(most_steps):
         step = next(next_steps(good, target, failures, groups, weight, least), None)

@@ -22,15 +22,13 @@ from mpsearch.backends.isolation.parent import (
 from mpsearch.backends.isolation.runtime import MODEL_FILE, RuntimeSettings
 from mpsearch.backends.selection import RTX_RUNTIME
 from mpsearch.model.graph import Model
-from mpsearch.model.validity import checker_complaint
-from mpsearch.records.arrays import Mask
+from mpsearch.model.protos import checker_complaint
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.checks import BuildOutcome, Checks, Refusal
 from mpsearch.records.errors import CandidateError, MpsearchError
-from mpsearch.records.formats import label
+from mpsearch.records.formats import Mask, label
 from mpsearch.records.options import Options
 from mpsearch.records.reasons import Cause
-from mpsearch.records.study import Description
+from mpsearch.records.study import BuildOutcome, Checks, Description, Refusal
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.system.files import scratch
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
@@ -48,7 +46,7 @@ class BuildCheck:
     model: Model
     description: Description
     folder: Path
-    """Takes the files that are tried."""
+    """The files that are tried go here."""
     child: Child | None
     """None if nothing is built."""
     progress: Progress

@@ -20,17 +20,16 @@ from mpsearch.data.shapes import Shapes, resized, shapes_of
 from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model
 from mpsearch.model.magnitudes import peak
-from mpsearch.records.arrays import Floats
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.formats import FORMATS, FP16, is_float
+from mpsearch.records.formats import FORMATS, FP16, Floats, is_float
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import Outputs, Sample, ShapeRange, Variant
 from mpsearch.similarity import Comparer
 
 MOST_SECONDS = 10.0
-"""For one run at a corner, by the same count as the search's budgets. Every trial makes such a run."""
+"""One run at a corner may take this long, by the same count as the search's budgets. Every trial makes such a run."""
 _MOST_ELEMENTS = 1 << 28
-"""Of one tensor at a corner, and of all tensors of a run that returns them all."""
+"""The limit for one tensor at a corner, and for all tensors of a run that returns them all."""
 _NOTABLE_GROWTH = 1.5
 _LOOP_NODE_SECONDS = 4e-5
 Stretch = tuple[int, int]

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from mpsearch.cost.roofline import fused_tensors
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
-from mpsearch.records.arrays import Array, Mask
+from mpsearch.records.formats import Array, Mask
 
 _LONGEST_CHAIN = 8
 
@@ -26,8 +26,8 @@ def label_components(size: int, links: Iterable[Sequence[int]]) -> Array:
 
 def connected_parts(model: Model, mask: Mask) -> list[Array]:
     """The positions in `mask`, split where no FP32 activation joins them."""
-    parties = (nodes for name, nodes in model.touching.items() if name not in model.constants)
-    labels = label_components(len(mask), ([node for node in nodes if mask[node]] for nodes in parties))
+    links = (nodes for name, nodes in model.touching.items() if name not in model.constants)
+    labels = label_components(len(mask), ([node for node in nodes if mask[node]] for nodes in links))
     return split_by(np.flatnonzero(mask), labels)
 
 

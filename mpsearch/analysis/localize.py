@@ -12,15 +12,14 @@ from mpsearch.analysis.noise import Attempt, NoiseModel, noise_above, noise_budg
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.ranges import RangeSuspects
 from mpsearch.analysis.reference import inner_tensors
-from mpsearch.analysis.screen import Screen
-from mpsearch.analysis.sensitivity import Sensitivity
-from mpsearch.analysis.shadow import Evidence, underflow_limit, weigh_evidence
+from mpsearch.analysis.scoring import Screen
+from mpsearch.analysis.sensitivity import Evidence, Sensitivity, underflow_limit, weigh_evidence
 from mpsearch.analysis.tradeoff import cheapest, make_ladder
-from mpsearch.backends.emulation.emulator import Emulator
-from mpsearch.records.arrays import Mask
+from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.findings import Fault, Findings
+from mpsearch.records.formats import Mask
 from mpsearch.records.reasons import Cause
+from mpsearch.records.study import Fault, Findings
 from mpsearch.system.progress import OutOfTimeError, Progress
 
 _LEAST_GAIN = 0.005

@@ -16,10 +16,9 @@ from mpsearch.cost.prices import incidence
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import KEEPS_VALUES
 from mpsearch.model.weights import LARGE
-from mpsearch.records.arrays import Floats, Mask
-from mpsearch.records.formats import FORMATS, FP16, Precision
-from mpsearch.records.front import Goals
-from mpsearch.similarity.goals import same_scale
+from mpsearch.records.formats import FORMATS, FP16, Floats, Mask, Precision
+from mpsearch.records.measurement import Goals
+from mpsearch.similarity.comparer import same_scale
 
 _PRIOR = 4e-8
 """One FP16 rounding of a tensor gives a relative L2 error of about 2e-4, and each bit less doubles it."""
@@ -32,7 +31,7 @@ Observation = tuple[Mask, float]
 @dataclass(frozen=True, eq=False)
 class NoiseModel:
     sites: Any
-    """Sites by nodes."""
+    """A matrix that marks the nodes of each site."""
     site_noise: Floats
 
     @classmethod
@@ -87,7 +86,7 @@ def allowed_noise(goals: Goals, metric: str) -> float:
 
 
 def noise_budget(attempts: Sequence[Attempt], noise: NoiseModel, first_guess: float) -> float:
-    """The predicted noise to aim at next: scaled from the attempt nearest the edge, within what is known."""
+    """The predicted noise to aim at next: scaled from the attempt nearest the floor, within what is known."""
     known = [(noise.predict(attempt.moved), attempt.load) for attempt in attempts]
     passed = max((amount for amount, load in known if load <= 1), default=0.0)
     failed = min((amount for amount, load in known if load > 1 and amount > passed), default=math.inf)

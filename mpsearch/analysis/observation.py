@@ -1,13 +1,12 @@
 """What the FP32 model shows before any search: the reference with its variants, and what each output is."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpsearch.analysis.corners import Corners
-from mpsearch.analysis.coverage import coverage_warnings
 from mpsearch.analysis.outputs import read_outputs
 from mpsearch.analysis.reference import NoCpuReferenceError, Reference, Run, open_cpu, open_lean, with_variant
 from mpsearch.backends.isolation.runtime import RuntimeSettings
@@ -15,8 +14,9 @@ from mpsearch.backends.protocol import Platform, temporary_backend
 from mpsearch.data.padding import Padding
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
-from mpsearch.records.errors import CandidateError, InputError
-from mpsearch.records.outputs import OutputKind
+from mpsearch.records.errors import CandidateError, InputError, some
+from mpsearch.records.formats import Array, is_float
+from mpsearch.records.manifest import OutputKind
 from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import ShapeRange
 from mpsearch.similarity import Comparer
@@ -94,3 +94,26 @@ def open_observer(model: Model, platform: Platform, settings: RuntimeSettings) -
             raise InputError(f"{refusal} The {platform.environment.backend} backend cannot either: {error}") from None
         log.warning("ONNX Runtime cannot run this model on the CPU, so the FP32 engine is the reference.")
         yield Observer(model, engine.run, False, settings.custom_ops)
+
+
+def coverage_warnings(reference: Reference, padding: Padding, outputs: Iterable[str]) -> Iterator[str]:
+    samples, results = reference.samples[: reference.given], reference.outputs[: reference.given]
+    markers = {item.name for items in (padding.masks, padding.lengths) for item in items}
+    tables = [name for name in samples[0] if any(sample[name].size != 1 for sample in samples)]
+    data = [name for name in tables if name not in markers] or tables or list(samples[0])
+    blank = [index for index, sample in enumerate(samples) if data and all(_is_blank(sample[name]) for name in data)]
+    if len(blank) == len(samples):
+        yield "Every sample is all zero, constant or empty, so the samples test nothing. Pass real ones with --data."
+        return
+    if blank:
+        yield f"{len(blank)} of {len(samples)} samples are all zero, constant or empty, and test little: {some(blank)}."
+    for name in data:
+        if is_float(samples[0][name].dtype) and not any(sample[name].any() for sample in samples):
+            yield f"The input '{name}' is all zero or empty in every sample, so other values of it are untested."
+    for name in outputs:
+        if all(not item[name].size or (item[name].size > 1 and not item[name].astype(bool).any()) for item in results):
+            yield f"The output '{name}' is all zero or empty on every sample, so the samples test nothing of it."
+
+
+def _is_blank(array: Array) -> bool:
+    return not array.astype(bool).any() or (array.size > 1 and bool((array == array.flat[0]).all()))

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpsearch.analysis.parts import SCALE_RATIO, find_parts
-from mpsearch.analysis.pieces import piece_numbers, rankers, rounds_a_float
+from mpsearch.analysis.parts import SCALE_RATIO, find_parts, piece_numbers, rankers, rounds_a_float
 from mpsearch.analysis.reference import Reference, Run
 from mpsearch.model.flow import value_sources
 from mpsearch.model.graph import Model
-from mpsearch.records.arrays import Array
-from mpsearch.records.formats import is_float
-from mpsearch.records.outputs import Filler, OutputKind, Part, Ranking
+from mpsearch.records.formats import Array, is_float
+from mpsearch.records.manifest import Filler, OutputKind, Part, Ranking
 from mpsearch.records.signature import Outputs
 from mpsearch.similarity import rows
 from mpsearch.similarity.parts import find_fillers, select
@@ -20,11 +18,13 @@ _MOST_SAMPLES = 32
 _SHAPES_TRACED = 3
 """Two shapes show how a concatenated output grows, and a third confirms it."""
 _LEAST_ELEMENTS = 8
-"""Fewer may all be small by chance."""
+"""Fewer elements than this may all be small by chance."""
 _MOST_ELEMENTS = 1 << 24
-"""Of one output, over the samples that are read."""
-_FILLER_SHARE, _BACKGROUND_SHARE = 0.1, 0.8
-"""Of the elements, from which one repeated number, or one label, counts as a filler."""
+"""At most this many elements of one output are read, over all samples."""
+_FILLER_SHARE = 0.1
+"""A number that fills this share of an output is a filler."""
+_BACKGROUND_SHARE = 0.8
+"""So is a label that fills this share."""
 _FILLER_TOLERANCE = 0.01
 _LEAST_LEVELS = 8
 _LEVELS_PER_TYPICAL = 64

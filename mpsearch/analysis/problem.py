@@ -9,10 +9,9 @@ from mpsearch.analysis.groups import find_groups, find_twins
 from mpsearch.cost.prices import MoveCost, Prices
 from mpsearch.cost.work import Work, cpu_seconds
 from mpsearch.model.graph import Model
-from mpsearch.records.arrays import Array, Mask
 from mpsearch.records.assignment import Assignment, Move
-from mpsearch.records.formats import FORMATS, FP16, Precision
-from mpsearch.records.front import Goals
+from mpsearch.records.formats import FORMATS, FP16, Array, Mask, Precision
+from mpsearch.records.measurement import Goals
 from mpsearch.records.reasons import Reason
 
 

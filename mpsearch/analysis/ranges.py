@@ -11,11 +11,10 @@ import numpy as np
 
 from mpsearch.analysis.groups import label_components
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.screen import Screen
-from mpsearch.records.arrays import Mask
-from mpsearch.records.findings import Fault
-from mpsearch.records.formats import FORMATS
+from mpsearch.analysis.scoring import Screen
+from mpsearch.records.formats import FORMATS, Mask
 from mpsearch.records.reasons import Cause
+from mpsearch.records.study import Fault
 
 _HARMLESS_NOISE = 1e-5
 _HARMLESS_LOAD = 0.5
@@ -27,7 +26,7 @@ class RangeSuspects:
     problem: Problem
     screen: Screen
     tensors: list[str] = field(init=False)
-    """Those not shown to be harmless."""
+    """The suspects that are not yet shown to be harmless."""
 
     def __post_init__(self) -> None:
         scorer, target = self.screen.scorer, self.problem.move.target
@@ -97,16 +96,10 @@ class RangeSuspects:
         return harmless
 
     def _explain(self, cluster: list[str]) -> Fault:
-        reference, headroom, target = (
-            self.screen.scorer.reference,
-            self.screen.scorer.headroom,
-            self.problem.move.target,
-        )
-        nodes, peaks, limit = (
-            tuple(np.flatnonzero(self._nodes(cluster)).tolist()),
-            reference.peaks,
-            FORMATS[target].largest,
-        )
+        reference, headroom = self.screen.scorer.reference, self.screen.scorer.headroom
+        target = self.problem.move.target
+        nodes, peaks = tuple(np.flatnonzero(self._nodes(cluster)).tolist()), reference.peaks
+        limit = FORMATS[target].largest
         if not (hot := [name for name in cluster if name in peaks]):
             reason = Cause.CONSTANT_RANGE(
                 tensor=cluster[0], problem=self.problem.model.out_of_range(target)[cluster[0]]

@@ -43,11 +43,11 @@ class Reference:
     """The user's, then the variants."""
     outputs: list[Outputs]
     peaks: dict[str, Peak]
-    """Of the float tensors outside bodies; empty if the reference came from an engine."""
+    """The peaks of the float tensors outside bodies. There are none if the reference came from an engine."""
     rankings: list[dict[str, Ranked]]
     """For each sample, what each TopK saw."""
     variants: dict[int, Variant] = field(default_factory=dict)
-    """By sample index."""
+    """The keys are sample indices."""
 
     @property
     def given(self) -> int:
@@ -103,7 +103,7 @@ def open_cpu(model: Model, custom_ops: Sequence[Path]) -> Run:
 
 
 def open_lean(model: Model, custom_ops: Sequence[Path]) -> Run:
-    """As `open_cpu`, for a sample whose activations do not all fit in memory: most come back as their extremes."""
+    """Runs a sample whose activations do not all fit in memory, so most come back as their extremes."""
     whole = [name for node in _rankers(model) for name in (node.reads[0], node.writes[0]) if name in model.writer]
     return ExtremesSession(model, custom_ops, whole).run
 

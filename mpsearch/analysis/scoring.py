@@ -1,20 +1,29 @@
-"""Scores candidates against the reference: on any engine, and cheaply and with memory by emulation."""
+"""Scores candidates against the reference, on any engine or by emulation."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 from mpsearch.analysis.reference import Reference, Run
-from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.isolation.parent import ChildLostError
+from mpsearch.backends.protocol import Engine
+from mpsearch.data.shapes import within
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FORMATS, PRECISIONS, Precision
 from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
-from mpsearch.similarity.comparer import Comparer, Row
+from mpsearch.records.signature import Sample, ShapeRange
+from mpsearch.records.study import FinalRun, Findings, Validation
+from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer, Row, summarize
+from mpsearch.similarity.metrics import AUTO, DEFAULT_FLOORS, Comparison, compare
 from mpsearch.system.progress import Deadline
+
+_FIRST_SIZE = 2
+_LARGEST_SIZE = 4
 
 
 def compare_run(run: Run, reference: Reference, comparer: Comparer, index: int) -> tuple[Row, str | None]:
@@ -29,7 +38,7 @@ def compare_run(run: Run, reference: Reference, comparer: Comparer, index: int) 
 
 
 def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Collection[str] = ()) -> Scores:
-    """On every sample, or up to the first that fails. `skipped` holds labels of variants."""
+    """Scores on every sample, or up to the first that fails. `skipped` holds labels of variants."""
     rows, failure, labels = {}, None, reference.labels
     for index in range(len(reference.samples)):
         if labels.get(index) not in skipped:
@@ -95,3 +104,101 @@ def tensors_at_risk(model: Model, reference: Reference, precision: Precision, he
     peaks, limit = reference.peaks, FORMATS[precision].largest
     near = [name for name, top in peaks.items() if top.magnitude * headroom > limit and name in model.touching]
     return [*near, *(name for name in model.touching if name not in peaks and name not in model.constants)]
+
+
+def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores) -> Scores:
+    """Lowers `cautious` to what is left if the values within the headroom of overflow do overflow."""
+    reference, touching = scorer.reference, scorer.model.touching
+    narrow = {precision: assignment.where(precision) for precision in assignment.precisions}
+    at_risk = [name for key, nodes in narrow.items() for name in scorer.stressed[key] if nodes[touching[name]].any()]
+    if not at_risk or scorer.headroom == 1 or not scores.similarity:
+        return scores
+    samples = (
+        reference.peak_samples(at_risk) if reference.peaks.keys() >= set(at_risk) else range(len(reference.samples))
+    )
+    stressed = scorer.on(assignment, samples, scorer.headroom).outputs
+    outputs = {
+        name: score.model_copy(update={"cautious": min(score.cautious, stressed[name].lowest)})
+        for name, score in scores.outputs.items()
+    }
+    return scores.model_copy(update={"outputs": outputs})
+
+
+class Screen:
+    def __init__(self, scorer: EmulatedScorer) -> None:
+        self.scorer, self._reference, self._goals = scorer, scorer.reference, scorer.comparer.goals
+        self._samples = list(range(min(_FIRST_SIZE, scorer.reference.given)))
+
+    @property
+    def samples(self) -> tuple[int, ...]:
+        """The hardest comes first."""
+        return tuple(self._samples)
+
+    def choose(self, assignment: Assignment) -> None:
+        self._samples = self.scorer.hardest_first(assignment, range(self._reference.given))[:_FIRST_SIZE]
+
+    def resume(self, findings: Findings) -> None:
+        self._samples = list(findings.screen)
+
+    def rejection(self, assignment: Assignment) -> Scores | None:
+        """Returns the scores on the screen if they show that the assignment fails, whatever other samples give."""
+        return scores if self._is_hopeless(scores := self.scorer.on(assignment, self._samples)) else None
+
+    def full(self, assignment: Assignment) -> Scores:
+        """Scores on every sample, with the headroom test. A failing sample that the screen lacks joins it."""
+        scorer, reference = self.scorer, self._reference
+        scores = scorer.on(assignment, range(len(reference.samples)))
+        failing = (index for index in reference.variants if self._is_hopeless(scorer.on(assignment, [index])))
+        worst = scorer.hardest_first(assignment, [*range(reference.given), *failing])[0]
+        if not self._goals.passes(scores) and not self.rejection(assignment) and worst not in self._samples:
+            self._samples = [worst, *self._samples][:_LARGEST_SIZE]
+        return with_headroom(scorer, assignment, scores)
+
+    def _is_hopeless(self, scores: Scores) -> bool:
+        return bool(scores.failure) or any(
+            LEAST_MARGIN * (1 - scores.outputs[name].lowest) > 1 - floor for name, floor in self._goals.floors.items()
+        )
+
+
+def usable_for_validation(
+    samples: Sequence[Sample], backend: str, shapes: Mapping[str, ShapeRange]
+) -> tuple[list[Sample], tuple[str, ...]]:
+    """The samples that the backend can run, and a warning for the verdict if that is not all of them."""
+    usable = [sample for sample in samples if backend != "tensorrt" or within(sample, shapes)]
+    if len(usable) == len(samples):
+        return usable, ()
+    outside = "lie outside --min-shapes and --max-shapes, and were not checked"
+    return usable, (f"{len(samples) - len(usable)} of {len(samples)} validation samples {outside}.",)
+
+
+def final_run(
+    build: Callable[[], Engine],
+    reference: Reference | None,
+    unseen: Reference | None,
+    comparer: Comparer,
+    options: Options,
+) -> FinalRun:
+    """Runs the chosen point on the search's samples in `reference`, and on the validation samples in `unseen`."""
+    try:
+        with closing(build()) as engine:
+            metrics = _all_metrics(engine, reference, comparer, options) if reference else {}
+            scores = score_run(engine.run, unseen, comparer) if unseen else None
+    except CandidateError as error:
+        return FinalRun(missed=(f"The chosen model failed when it was run again: {error}",))
+    return FinalRun(metrics=metrics, validation=scores and Validation(similarity=scores.similarity, scores=scores))
+
+
+def _all_metrics(
+    engine: Engine, reference: Reference, comparer: Comparer, options: Options
+) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, dict[int, Comparison]]] = {
+        name: {metric: {} for metric in DEFAULT_FLOORS if metric != AUTO} for name in comparer.metrics
+    }
+    for index in range(reference.given):
+        actual = engine.run(reference.samples[index])
+        for name, by_metric in found.items():
+            for metric, comparisons in by_metric.items():
+                comparisons[index] = compare(metric, reference.outputs[index][name], actual[name], options)
+    return {
+        name: {metric: summarize(rows).similarity for metric, rows in table.items()} for name, table in found.items()
+    }

@@ -1,10 +1,10 @@
-"""Learns where rounding hurts, by bisection over topological ranges and over op types.
+"""Learns where rounding hurts, from a shadow run and from probes.
 
-A probe runs one set of nodes in the narrow format and all others in FP32. Sets are halved where knowing more could
-change the answer most: where much is to gain and the noise is near or above what the gain is worth.
+A shadow run sets every tensor of a candidate beside its FP32 value. A probe runs one set of nodes in the narrow format
+and all others in FP32. Sets are halved where much is to gain and the noise is near or above what the gain is worth.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +13,11 @@ from mpsearch.analysis.bisection import halve
 from mpsearch.analysis.groups import split_by
 from mpsearch.analysis.noise import NoiseModel, Observation
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.screen import Screen
-from mpsearch.records.arrays import Array, Floats, Mask
+from mpsearch.analysis.scoring import Screen
+from mpsearch.model.graph import Model
+from mpsearch.model.kinds import KEEPS_VALUES
+from mpsearch.records.formats import FORMATS, Array, Floats, Mask, Precision, is_float
+from mpsearch.records.signature import Outputs
 from mpsearch.system.progress import Progress
 
 _BLOCK_LEVELS = 3
@@ -22,6 +25,9 @@ _MOST_OP_TYPES = 8
 _MOST_SUSPECTS = 6
 _FAULT_WORTH = 0.02
 """A set that fails on its own is halved as if it held this share of the gain, to name the nodes at fault."""
+_JUMP = 4.0
+_NOTABLE_ERROR = 2e-3
+_NOTABLE_SHARE = 0.05
 
 
 @dataclass
@@ -101,3 +107,60 @@ def _price(gain: Floats, noise: Floats, budget: float) -> float:
     yields = gain / np.maximum(noise, 1e-20)
     order = np.argsort(-yields, kind="stable")
     return float(yields[order[min(int(np.searchsorted(np.cumsum(noise[order]), budget)), len(order) - 1)]])
+
+
+@dataclass(frozen=True)
+class Evidence:
+    jumps: dict[int, float]
+    """How many times larger each node's error is than that of its inputs, by position and largest first."""
+    underflows: dict[str, float]
+    """The share of each tensor's non-zero values that are too small for the format."""
+
+
+def underflow_limit(precision: Precision) -> float:
+    """Returns the magnitude below which a format keeps under five bits."""
+    return 16 * FORMATS[precision].smallest
+
+
+def _underflowing_share(values: Array, limit: float) -> float:
+    if not is_float(values.dtype):
+        return 0.0
+    nonzero = np.count_nonzero(values)
+    return float((np.count_nonzero(np.abs(values) < limit) - (values.size - nonzero)) / (nonzero or 1))
+
+
+def find_underflows(model: Model, reference: Mapping[str, Array], precision: Precision) -> dict[str, float]:
+    """Probabilities are left out: their small values are meant to vanish beside the large ones."""
+    probabilities: set[str] = set()
+    for node in model.nodes:
+        if node.op_type in ("Softmax", "Sigmoid") or (node.op_type in KEEPS_VALUES and probabilities & set(node.reads)):
+            probabilities.update(node.writes)
+    limit, names = underflow_limit(precision), [n for n in reference if n in model.touching and n not in probabilities]
+    shares = {name: _underflowing_share(reference[name], limit) for name in names}
+    return {name: share for name, share in shares.items() if share >= _NOTABLE_SHARE}
+
+
+def weigh_evidence(model: Model, reference: Outputs, actual: Outputs, precision: Precision) -> Evidence:
+    errors = {name: _error(reference[name], values) for name, values in actual.items() if name in reference}
+    jumps = {}
+    for node in model.nodes:
+        after = max((errors.get(name, 0) for name in node.proto.output), default=0)
+        before = max((errors.get(name, 0) for name in node.proto.input), default=0)
+        if after > max(_NOTABLE_ERROR, _JUMP * before):
+            jumps[node.position] = after / max(before, _NOTABLE_ERROR / _JUMP)
+    return Evidence(
+        dict(sorted(jumps.items(), key=lambda item: -item[1])), find_underflows(model, reference, precision)
+    )
+
+
+def _error(reference: Array, actual: Array) -> float:
+    """Relative L2 over the values of ordinary size, so that an attention mask does not drown the scores."""
+    if reference.shape != actual.shape:
+        return 1.0
+    if not is_float(reference.dtype):
+        return float(np.mean(reference != actual)) if reference.size else 0.0
+    ordinary = np.abs(reference) < 1e9
+    want, got = (reference, actual) if ordinary.all() else (reference[ordinary], actual[ordinary])
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm((got - want).ravel()) / (np.linalg.norm(want.ravel()) or 1))
+    return min(error, 1.0) if np.isfinite(error) else 1.0

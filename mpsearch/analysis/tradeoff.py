@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from mpsearch.analysis.groups import split_by
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.cost.prices import MoveCost
-from mpsearch.records.arrays import Array, Floats, Mask
+from mpsearch.records.formats import Array, Floats, Mask
 
 _CUTS = 16
 """Each cut finds one corner of the convex hull, and takes a second on a long model."""

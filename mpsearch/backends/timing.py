@@ -1,4 +1,4 @@
-"""From latencies to QPS with a confidence interval."""
+"""Turns latencies into QPS with a confidence interval."""
 
 import math
 import time
@@ -12,8 +12,10 @@ from mpsearch.records.measurement import Timing
 
 Timer = Callable[[int], Latencies]
 """Times so many back-to-back calls."""
-WARM_UP_SECONDS, ROUND_SECONDS = 0.2, 0.05
-LEAST_ROUNDS, MOST_ROUNDS = 10, 30
+WARM_UP_SECONDS = 0.2
+ROUND_SECONDS = 0.05
+LEAST_ROUNDS = 10
+MOST_ROUNDS = 30
 WANTED_HALF_WIDTH = 0.01
 """Rounds go on until the interval is this tight, relatively."""
 

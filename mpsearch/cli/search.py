@@ -97,7 +97,7 @@ def _optimize(
     from mpsearch.cli.summary import finish
     from mpsearch.jobs.optimize import run_optimize
     from mpsearch.workspace.logfile import logging_to
-    from mpsearch.workspace.result import Interrupted
+    from mpsearch.workspace.publish import Interrupted
 
     try:
         with logging_to(options, model, [config] if config else []):

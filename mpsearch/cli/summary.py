@@ -6,10 +6,11 @@ import typer
 
 from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
 from mpsearch.records.errors import some
-from mpsearch.records.formats import PRECISIONS
-from mpsearch.workspace.result import SearchResult
+from mpsearch.records.formats import PRECISIONS, label
+from mpsearch.workspace.publish import SearchResult
 
-_MOST_POINTS, _MOST_PATTERNS = 8, 8
+_MOST_POINTS = 8
+_MOST_PATTERNS = 8
 _BASELINES = {"fp32": "FP32", "all-fp16": "all-FP16"}
 
 
@@ -97,7 +98,8 @@ def _show_fp32(screen: Terminal, result: SearchResult) -> None:
         screen.say(f"    {pattern.reason}", style="dim")
     if len(patterns) > _MOST_PATTERNS:
         screen.say(f"  and {len(patterns) - _MOST_PATTERNS} more patterns, which the manifest lists.")
+    formats = label(*result.manifest.result.format_shares)
     if clamped := result.manifest.saturated_constants:
-        screen.say(f"Clamped to the FP16 range: {some(clamped, 3)}.")
+        screen.say(f"Clamped to the {formats} range: {some(clamped, 3)}.")
     if tiny := result.manifest.underflowing_constants:
-        screen.say(f"Values too small for FP16 become 6e-08 in: {some(tiny, 3)}.")
+        screen.say(f"Values too small for {formats} become the least that it holds in: {some(tiny, 3)}.")

@@ -8,9 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from mpsearch.cost.work import Work
-from mpsearch.records.arrays import Floats, Mask
 from mpsearch.records.assignment import Assignment, Move
-from mpsearch.records.formats import FP32, PRECISIONS
+from mpsearch.records.formats import FP32, PRECISIONS, Floats, Mask
 from mpsearch.rewrite.lowering import FIXED, Lowering
 
 

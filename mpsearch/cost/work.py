@@ -9,10 +9,8 @@ import onnx
 from onnx import helper
 
 from mpsearch.model.graph import Model, Node
-from mpsearch.model.protos import bodies, clone
-from mpsearch.model.schemas import infer
-from mpsearch.records.arrays import Floats, Mask
-from mpsearch.records.formats import FP16
+from mpsearch.model.protos import bodies, clone, infer
+from mpsearch.records.formats import FP16, Floats, Mask
 from mpsearch.records.measurement import Shares
 from mpsearch.records.signature import Shape
 

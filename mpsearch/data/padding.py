@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpsearch.data.random import LENGTH_NAME
-from mpsearch.records.arrays import Array
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import InputSpec, Sample, Variant
 
 _MASK_NAME = re.compile("mask|pad", re.IGNORECASE)
 _ADDITIVE = -1e4
 """A mask that is added to scores holds 0, and this or less."""
 _USUAL_ADDITIVE = -1e9
-_LEAST_LENGTH, _AUDIO_LENGTH = 4, 1024
+_LEAST_LENGTH = 4
+_AUDIO_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,7 @@ def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
 
 
 def _as_length(spec: InputSpec, samples: Sequence[Sample]) -> LengthInput | None:
-    """By its name, or because its largest value is the size of an axis in every sample."""
+    """Recognises a length by its name, or because its largest value is the size of an axis in every sample."""
     arrays = [sample[spec.name] for sample in samples]
     if spec.dtype.kind not in "iu" or any(not a.size or a.shape[1:] not in ((), (1,)) or a.min() < 1 for a in arrays):
         return None

@@ -8,13 +8,16 @@ import numpy as np
 
 from mpsearch.data.shapes import Shapes, check_symbols, parse_entries
 from mpsearch.data.sources import MAX_ARRAY_BYTES
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import InputSpec, Sample, Shape
 
 SAMPLE_COUNT = 8
 _CHUNK = 1 << 20
-BATCH, TOKENS, IMAGE_SIDE, AUDIO_LENGTH = 1, 128, 224, 16_000
+BATCH = 1
+TOKENS = 128
+IMAGE_SIDE = 224
+AUDIO_LENGTH = 16_000
 LENGTH_NAME = re.compile(r"(^|_)len(gth)?s?($|_)", re.IGNORECASE)
 Range = tuple[float, float]
 

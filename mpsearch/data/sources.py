@@ -20,8 +20,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError, brief, some
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import InputSpec, Shape
 from mpsearch.system.files import read_text
 from mpsearch.system.user_code import load_function, split_reference
@@ -247,7 +247,7 @@ _READERS = {".npz": _read_npz, ".npy": _read_npy, ".json": _read_json}
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As `np.savez`, which cannot take arrays named like its own parameters."""
+    """Does the work of `np.savez`, which cannot take arrays named like its own parameters."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

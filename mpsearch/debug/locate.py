@@ -15,7 +15,7 @@ _MOST_PRUNED = 24
 @dataclass(frozen=True)
 class Located:
     positions: list[int]
-    """Of the subgraph's outer nodes, in the whole model."""
+    """The positions of the subgraph's outer nodes in the whole model."""
     case: Case
     outcome: CaseResult
 
@@ -38,7 +38,7 @@ def first_failing(count: int, fails: Callable[[int], bool]) -> int | None:
 
 @dataclass(frozen=True)
 class Locator:
-    """For one assignment on one sample, whose FP32 values are `tensors`."""
+    """Searches with one assignment on one sample, whose FP32 values are `tensors`."""
 
     comparator: Comparator
     assignment: Assignment

@@ -14,8 +14,8 @@ from onnx import helper, numpy_helper
 
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.load import assemble
-from mpsearch.records.arrays import Array
 from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import Outputs, Sample
 
 _MOST_SHAPE_VALUES = 8

@@ -12,7 +12,7 @@ from mpsearch.analysis.reference import Peak
 from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model
-from mpsearch.model.schemas import opsets
+from mpsearch.model.protos import opsets
 from mpsearch.records.formats import FP16, FP32
 from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import show_shape

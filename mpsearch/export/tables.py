@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mpsearch.export.manifest import Manifest
-from mpsearch.records.front import Choice, Goals, Point
 from mpsearch.records.manifest import Figures
-from mpsearch.records.measurement import Measurement
+from mpsearch.records.measurement import Choice, Goals, Measurement, Point
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 

@@ -4,13 +4,12 @@ import logging
 import os
 from pathlib import Path
 
-from mpsearch.export.manifest import Manifest
-from mpsearch.export.mixed import load_matching, write_model
+from mpsearch.export.manifest import Manifest, load_matching, write_model
 from mpsearch.model.graph import Model
-from mpsearch.model.validity import checker_complaint
+from mpsearch.model.protos import checker_complaint
 from mpsearch.records.errors import InputError, brief
 from mpsearch.system.files import staged
-from mpsearch.workspace.overwrite import refuse_overwrite
+from mpsearch.workspace.folder import refuse_overwrite
 
 log = logging.getLogger(__name__)
 

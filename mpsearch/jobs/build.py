@@ -8,12 +8,11 @@ from pathlib import Path
 from mpsearch.backends.isolation.parent import Child, ChildSpec, once_more_if_killed
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, MODEL_FILE, RuntimeSettings
 from mpsearch.backends.selection import RUNTIMES
-from mpsearch.export.manifest import Fingerprint, Manifest
-from mpsearch.export.mixed import load_matching, with_plugins, write_model
+from mpsearch.export.manifest import Fingerprint, Manifest, load_matching, with_plugins, write_model
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.measurement import Environment
 from mpsearch.system.files import staged
-from mpsearch.workspace.overwrite import refuse_overwrite
+from mpsearch.workspace.folder import refuse_overwrite
 
 _TIME_LIMIT = 24 * 3600.0
 

@@ -17,21 +17,20 @@ from mpsearch.data.sources import write_npz
 from mpsearch.debug.comparator import Comparator
 from mpsearch.debug.faults import Found, find_faults
 from mpsearch.export.command import flags
-from mpsearch.export.manifest import Manifest
-from mpsearch.export.mixed import load_matching
+from mpsearch.export.manifest import Manifest, load_matching
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import load_model
 from mpsearch.model.pins import resolve_pins
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
-from mpsearch.records.findings import FaultKind
 from mpsearch.records.formats import FP16, FP32, Precision
 from mpsearch.records.measurement import SimilaritySource
 from mpsearch.records.options import Options
+from mpsearch.records.study import FaultKind
 from mpsearch.rewrite.mixed import write_mixed
-from mpsearch.search.inputs import load_inputs
-from mpsearch.similarity.goals import same_scale
+from mpsearch.search.setup import load_inputs
+from mpsearch.similarity.comparer import same_scale
 from mpsearch.system.files import staged
 from mpsearch.system.progress import Progress
 from mpsearch.workspace.recorded import recorded_metric, with_recorded_build
@@ -140,7 +139,7 @@ def _subject(
 
 
 def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
-    """Into the first free `fault-N`, so that nothing is overwritten."""
+    """Writes the fault into the first free `fault-N`, so that nothing is overwritten."""
     folder = next(path for number in itertools.count(1) if not (path := out / f"fault-{number}").exists())
     case, diagnosis = found.located.case, found.diagnosis
     assignment = case.assignment(comparator.model, found.assignment)

@@ -30,7 +30,7 @@ _PARSE_SECONDS = 15.0
 class Inspection:
     summary: Summary
     shapes: Shapes
-    """Of the inputs, at which the work is counted."""
+    """The input shapes at which the work is counted."""
     tensorrt: str
 
 

@@ -13,11 +13,10 @@ from typing import Any
 from mpsearch.data.samples import show_shapes
 from mpsearch.model.load import load_model
 from mpsearch.records.options import Options, make_options
-from mpsearch.search.inputs import load_inputs
-from mpsearch.search.setup import observe, require_something_to_search
+from mpsearch.search.setup import load_inputs, observe, require_something_to_search
 from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.logfile import logging_to
-from mpsearch.workspace.result import Interrupted, Result, SearchResult
+from mpsearch.workspace.publish import Interrupted, Result, SearchResult
 from mpsearch.workspace.run import open_workspace
 from mpsearch.workspace.simplified import simplify
 

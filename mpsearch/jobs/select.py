@@ -7,33 +7,29 @@ from pathlib import Path
 from mpsearch.analysis.buildcheck import open_build_check
 from mpsearch.analysis.observation import open_observer
 from mpsearch.analysis.reference import make_reference
-from mpsearch.analysis.validation import final_run, usable_for_validation
+from mpsearch.analysis.scoring import final_run, usable_for_validation
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
 from mpsearch.backends.protocol import temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.data.samples import read_samples
 from mpsearch.export.manifest import Manifest
 from mpsearch.model.graph import Model
-from mpsearch.model.identity import identify
 from mpsearch.model.inputs import input_specs
+from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.checks import Checks, FinalRun, Validation
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options, make_options
-from mpsearch.records.study import Description, Request
+from mpsearch.records.study import Checks, Description, FinalRun, Request, Validation
 from mpsearch.similarity import Comparer
-from mpsearch.similarity.goals import make_goals
+from mpsearch.similarity.comparer import make_goals
 from mpsearch.system.progress import Deadline, Progress
-from mpsearch.workspace.folder import MANIFEST, SIMPLIFIED, OutputFolder
-from mpsearch.workspace.overwrite import files_read
-from mpsearch.workspace.publish import publish
+from mpsearch.workspace.folder import MANIFEST, SIMPLIFIED, OutputFolder, files_read
+from mpsearch.workspace.publish import SearchResult, publish, settle
 from mpsearch.workspace.recorded import with_recorded_metric
-from mpsearch.workspace.result import SearchResult
 from mpsearch.workspace.results import StudyResults
 from mpsearch.workspace.store import StoredStudy
 from mpsearch.workspace.studies import open_study, require_same_metrics
-from mpsearch.workspace.winner import settle
 
 
 def select(

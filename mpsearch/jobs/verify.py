@@ -15,8 +15,7 @@ from mpsearch.backends.protocol import temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized, within
-from mpsearch.export.manifest import Fingerprint, Manifest
-from mpsearch.export.mixed import load_matching, with_plugins
+from mpsearch.export.manifest import Fingerprint, Manifest, load_matching, with_plugins
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import from_layers
 from mpsearch.records.errors import CandidateError, InputError
@@ -40,7 +39,7 @@ class Verification:
     target_qps: float | None
     environment: Environment
     differences: list[str]
-    """From the recorded environment."""
+    """How this environment differs from the recorded one."""
     missed: list[str]
     warnings: tuple[str, ...]
     """What the samples do not cover."""

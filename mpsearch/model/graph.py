@@ -12,10 +12,9 @@ from onnx import TensorProto
 
 from mpsearch.model.kinds import Kind, kind_of
 from mpsearch.model.magnitudes import peak, range_problem
-from mpsearch.model.schemas import find_schema, formals, opsets
-from mpsearch.records.arrays import Array, Mask
+from mpsearch.model.protos import find_schema, formals, opsets
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FORMATS, FP16, Precision
+from mpsearch.records.formats import FORMATS, FP16, Array, Mask, Precision
 from mpsearch.records.reasons import Reason
 
 
@@ -123,10 +122,8 @@ class Model:
         def allows(node: Node) -> bool:
             schema = find_schema(node.proto, versions)
             assert schema is not None
-            inputs, outputs = (
-                formals(schema.inputs, len(node.proto.input)),
-                formals(schema.outputs, len(node.proto.output)),
-            )
+            inputs = formals(schema.inputs, len(node.proto.input))
+            outputs = formals(schema.outputs, len(node.proto.output))
             sides = (inputs, node.flexible_reads), (outputs, node.flexible_writes)
             return all(
                 wanted in formal.types for side, slots in sides for slot, formal in enumerate(side) if slot in slots
@@ -155,7 +152,7 @@ class Model:
         return self.dtypes.get(name) in (TensorProto.FLOAT, TensorProto.FLOAT16)
 
     def element_size(self, name: str) -> int:
-        """In bytes; that of FP32 if the type is not known."""
+        """Returns the bytes per element, or those of FP32 if the type is not known."""
         dtype = self.dtypes.get(name, 0)
         return int(onnx.helper.tensor_dtype_to_np_dtype(dtype if dtype > 0 else TensorProto.FLOAT).itemsize)
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 class Kind(Enum):
     HEAVY = auto()
-    """Bound by multiply-adds."""
+    """Its time is set by its multiply-adds."""
     POINTWISE = auto()
     REDUCE = auto()
     VIEW = auto()

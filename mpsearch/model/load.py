@@ -12,15 +12,12 @@ from onnx import TensorProto, numpy_helper
 from mpsearch.model import weights
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind, kind_of
-from mpsearch.model.limits import TOO_DEEP
 from mpsearch.model.magnitudes import range_problem
-from mpsearch.model.normalise import Normalised, normalise
+from mpsearch.model.normalise import TOO_DEEP, Normalised, normalise
 from mpsearch.model.operands import Operands, classify, reads_of, writes_of
-from mpsearch.model.protos import all_graphs, bodies, is_standard
-from mpsearch.model.schemas import element_types, opsets
-from mpsearch.records.arrays import Array
+from mpsearch.model.protos import all_graphs, bodies, element_types, is_standard, opsets
 from mpsearch.records.errors import InputError, brief
-from mpsearch.records.formats import FP16, FP32, Precision
+from mpsearch.records.formats import FP16, FP32, Array, Precision
 from mpsearch.records.reasons import Cause
 
 OLDEST_OPSET = 7
@@ -58,13 +55,13 @@ def read_proto(path: Path) -> onnx.ModelProto:
 
 
 def from_proto(proto: onnx.ModelProto, path: Path) -> Model:
-    """Uses `proto` up. External data is looked for beside `path`."""
+    """Changes `proto`, which the caller must not use again. External data is looked for beside `path`."""
     arrays, data_files = weights.detach(proto, path)
     return assemble(proto, arrays, (path, *data_files))
 
 
 def assemble(proto: onnx.ModelProto, arrays: Mapping[str, Array], files: tuple[Path, ...]) -> Model:
-    """From a proto whose stubs are keys of `arrays`."""
+    """Makes a model from a proto whose stubs are keys of `arrays`."""
     path = files[0]
     try:
         normalised = normalise(proto)

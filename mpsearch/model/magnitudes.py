@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from mpsearch.records.arrays import Array
-from mpsearch.records.formats import FORMATS, FP16, Precision
+from mpsearch.records.formats import FORMATS, FP16, Array, Precision
 
 _VANISHING_SHARE = 0.01
 """Any large weight has a few elements that round to 0. That is ordinary rounding; more is a range problem."""

@@ -12,10 +12,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 
-from mpsearch.model.limits import MAX_NESTING, MAX_NODES, TOO_DEEP
 from mpsearch.model.protos import Namer, all_graphs, all_nodes, bodies
 from mpsearch.records.errors import InputError, some
 
+MAX_NODES = 200_000
+MAX_NESTING = 24
+"""Protobuf itself stops at about 32 levels of subgraphs."""
+TOO_DEEP = f"it nests subgraphs and functions over {MAX_NESTING} deep, which is the limit"
 _SCOPE_TAG = "mpsearch.scope."
 
 
@@ -29,7 +32,7 @@ class Normalised:
 
 
 def normalise(proto: onnx.ModelProto) -> Normalised:
-    """Uses `proto` up. An InputError's text continues "Cannot use the model:"."""
+    """Changes `proto`, which the caller must not use again. An InputError's text continues "Cannot use the model:"."""
     _check_size(proto)
     # onnx-ir makes up names for unnamed nodes, by a rule that is not ours to keep stable.
     for scope in (proto.graph, *proto.functions):

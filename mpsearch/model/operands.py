@@ -8,8 +8,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from mpsearch.model.magnitudes import range_problem
-from mpsearch.model.protos import bodies, is_standard
-from mpsearch.model.schemas import NOT_A_TENSOR, UNKNOWN, Formal, find_schema, formals
+from mpsearch.model.protos import NOT_A_TENSOR, UNKNOWN, Formal, bodies, find_schema, formals, is_standard
 from mpsearch.records.formats import FORMATS, FP16
 from mpsearch.records.reasons import Cause, Reason
 
@@ -71,16 +70,16 @@ def classify(node: onnx.NodeProto, dtypes: Mapping[str, int], versions: Mapping[
     inputs, outputs = formals(schema.inputs, len(node.input)), formals(schema.outputs, len(node.output))
     written = {formal.type_str for formal in schema.outputs}
 
-    def allows_half(slot: int, declared: list[Formal]) -> bool:
+    def allows_fp16(slot: int, declared: list[Formal]) -> bool:
         return slot < len(declared) and {"tensor(float16)", "tensor(float)"} <= set(declared[slot].types)
 
     flexible_reads = frozenset(
         slot
         for slot in float_reads
-        if allows_half(slot, inputs)
+        if allows_fp16(slot, inputs)
         and (inputs[slot].name not in _POSITION_OPERANDS or inputs[slot].type_str in written)
     )
-    flexible_writes = frozenset(slot for slot in float_writes if allows_half(slot, outputs))
+    flexible_writes = frozenset(slot for slot in float_writes if allows_fp16(slot, outputs))
     if {outputs[slot].type_str for slot in flexible_writes} - {inputs[slot].type_str for slot in flexible_reads}:
         return Operands(lock=Cause.FIXED_OUTPUT())
     if not flexible_reads or is_standard(node, "BitCast"):

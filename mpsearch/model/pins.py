@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 
 from mpsearch.model.graph import Model, Node
-from mpsearch.records.arrays import Mask
 from mpsearch.records.errors import InputError, some, suggestion
-from mpsearch.records.formats import FP16, FP32
+from mpsearch.records.formats import FP16, FP32, Mask
 
 
 def select_nodes(model: Model, pattern: str) -> list[Node]:

@@ -16,8 +16,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.model.protos import all_graphs, all_nodes, bodies, is_standard
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError
+from mpsearch.records.formats import Array
 
 LARGE = 16_384
 """Elements from which a tensor is kept outside the proto."""
@@ -80,7 +80,7 @@ def data_files(model: onnx.ModelProto, path: Path) -> list[Path]:
 
 
 def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> None:
-    """Writes `model`, with `weight(location)` for each stub. Uses the proto up."""
+    """Writes `model`, with `weight(location)` for each stub. It changes the proto."""
     stubs = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if is_stub(tensor)]
     if sum(_plain_size(tensor) for tensor in stubs) <= INLINE_BYTES:
         for tensor in stubs:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.records.arrays import Array, Mask
-from mpsearch.records.formats import FP16, FP32, PRECISIONS, Precision
+from mpsearch.records.formats import FP16, FP32, PRECISIONS, Array, Mask, Precision
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
 
-from mpsearch.records.arrays import Floats
 from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import Floats
 
 
 class Record(BaseModel):
-    """Frozen, finite, and blind to keys that a later release may add."""
+    """A record is frozen, holds only finite numbers, and ignores keys that a later release may add."""
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
 

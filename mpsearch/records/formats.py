@@ -1,4 +1,4 @@
-"""The table of number formats. All that mpsearch knows about a format, apart from its speed, is its row here."""
+"""Number formats, and the types of arrays. All that mpsearch knows of a format, but for its speed, is its row here."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,9 +8,14 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import InputError
+
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+"""A mask has a flag per node, in the order of `Model.nodes`."""
 
 
 class Precision(StrEnum):

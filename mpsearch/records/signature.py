@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpsearch.records.arrays import Array
 from mpsearch.records.base import Record
+from mpsearch.records.formats import Array
 
 Sample = dict[str, Array]
 Outputs = dict[str, Array]

@@ -2,21 +2,125 @@
 
 import hashlib
 import json
+from typing import Literal
 
-from mpsearch.records.base import Record
-from mpsearch.records.findings import Profile
-from mpsearch.records.formats import DEFAULT_PRECISIONS, Precision
-from mpsearch.records.front import Goals
-from mpsearch.records.manifest import BuildSettings, DataIdentity, MetricSettings, ModelIdentity
-from mpsearch.records.measurement import Environment
-from mpsearch.records.outputs import OutputKind
+from mpsearch.records.base import PackedAssignment, PackedFloats, Record
+from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, Precision
+from mpsearch.records.manifest import BuildSettings, DataIdentity, MetricSettings, ModelIdentity, OutputKind
+from mpsearch.records.measurement import Environment, Goals, Scores
 from mpsearch.records.reasons import Cause, Reason
 
+FaultKind = Literal["overflow", "underflow", "constant_range", "rounding", "fusion"]
 STUDY_FORMAT_VERSION = 2
 """Only a study with other formats than FP32 and FP16 is of version 2."""
 METHOD, CURRENT_METHOD = "method", "2"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
 LIBRARY_CODE = "library code"
+
+
+class Fault(Record):
+    """Connected nodes that need FP32."""
+
+    kind: FaultKind
+    nodes: tuple[int, ...]
+    """Positions in `Model.nodes`."""
+    reason: str
+
+    @property
+    def typed_reason(self) -> Reason:
+        return Reason(Cause[self.kind.upper()], self.reason)
+
+
+class Findings(Record):
+    """What localization found for one move."""
+
+    precision: Precision = FP16
+    """The format that the move leads to."""
+    faults: tuple[Fault, ...]
+    in_range: PackedAssignment
+    """The largest move that leaves every harmful value inside the range of the format."""
+    fastest: PackedAssignment
+    """The part of `in_range` that pays for its Casts."""
+    answer: PackedAssignment
+    """The fastest assignment known to qualify by emulation."""
+    site_noise: PackedFloats
+    """The squared error that each rounding site adds."""
+    screen: tuple[int, ...]
+    """The hard samples that candidates are tried on first."""
+    evaluations: int
+    """How many assignments were emulated on the way."""
+    floors: dict[str, float]
+    """The floors that `answer` was found for."""
+    complete: bool
+    """False if time ran out; the next run then starts again."""
+
+
+class Profile(Record):
+    """Per node: its work at the opt shapes, and the largest magnitude that it wrote (0 if not seen)."""
+
+    multiply_adds: PackedFloats
+    activations: PackedFloats
+    peaks: PackedFloats
+
+
+class Refusal(Record):
+    """A model was refused with these nodes in a narrow format, and accepted with them in FP32."""
+
+    nodes: tuple[int, ...]
+    reason: str
+
+
+class Validation(Record):
+    similarity: float
+    scores: Scores | None = None
+    """None for a figure that only an earlier manifest recorded."""
+
+    def missed(self, goals: Goals) -> list[str]:
+        """A sentence for each goal that the validation samples miss."""
+        if self.scores is None:
+            low = self.similarity < (floor := min(goals.floors.values()))
+            found = [f"the similarity is {self.similarity:.6g}, short of {floor:g}"] if low else []
+        elif self.scores.failure:
+            found = [f"the model does not run: {self.scores.failure.removesuffix('.')}"]
+        else:
+            found = [f"the {text}" for text in goals.shortfalls(self.scores)]
+        return [f"On --validate-data, {text}. Add such samples to --data." for text in found]
+
+
+class Checks(Record):
+    built: dict[str, str] = {}
+    """The builder's name and version, by assignment key."""
+    refusals: tuple[Refusal, ...] = ()
+    validations: dict[int, Validation] = {}
+    """The keys are trial numbers."""
+
+    def with_validation(self, trial: int, validation: Validation) -> "Checks":
+        return self.model_copy(update={"validations": self.validations | {trial: validation}})
+
+    @property
+    def refused(self) -> dict[int, Reason]:
+        """The reason for each refused node, by position."""
+        return {position: Reason(Cause.BUILD, item.reason) for item in self.refusals for position in item.nodes}
+
+
+class BuildOutcome(Record):
+    """What the build check says of the model that is exported."""
+
+    built: bool | None = None
+    """None if no build was tried, or none came to an end."""
+    builder: str | None = None
+    warnings: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()
+
+
+class FinalRun(Record):
+    """What running the chosen point once more showed."""
+
+    metrics: dict[str, dict[str, float]] = {}
+    """The similarity on the search's samples, by output and metric."""
+    validation: Validation | None = None
+    warnings: tuple[str, ...] = ()
+    missed: tuple[str, ...] = ()
 
 
 class Identity(Record):

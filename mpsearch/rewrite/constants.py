@@ -7,8 +7,7 @@ import onnx
 from mpsearch.model import weights
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import all_graphs
-from mpsearch.records.arrays import Array
-from mpsearch.records.formats import FORMATS, FP32, Precision
+from mpsearch.records.formats import FORMATS, FP32, Array, Precision
 from mpsearch.rewrite.casts import Names
 from mpsearch.rewrite.lowering import Plan
 

@@ -12,9 +12,8 @@ import numpy as np
 
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.operands import takes_any_type
-from mpsearch.records.arrays import Array
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FP32, PRECISIONS, Precision
+from mpsearch.records.formats import FP32, PRECISIONS, Array, Precision
 
 FIXED = -1
 """Stands for the deciding node of an operand that is always FP32."""

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from mpsearch.records.checks import Checks
-from mpsearch.records.front import Choice, Goals, Point, TargetStatus
-from mpsearch.records.measurement import Measurement
+from mpsearch.records.measurement import Choice, Goals, Measurement, Point, TargetStatus
+from mpsearch.records.study import Checks
 
 
 def pareto_front(points: Iterable[Point], goals: Goals) -> list[Point]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.front import Point
-from mpsearch.records.measurement import Confirmations, Measurement
+from mpsearch.records.measurement import Confirmations, Measurement, Point
 from mpsearch.search.choice import finalists, with_refusals
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.setup import Setup
@@ -86,7 +85,7 @@ class Confirmation:
 
 
 def _scaled(measurement: Measurement, factor: float) -> Measurement:
-    """As if the device had been `factor` times as fast."""
+    """Returns the measurement as if the device had been `factor` times as fast."""
     if (timing := measurement.timing) is None:
         return measurement
     update = {

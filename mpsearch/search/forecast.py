@@ -12,8 +12,8 @@ from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.tradeoff import Rung, cheapest, make_ladder
 from mpsearch.cost.prices import MoveCost
 from mpsearch.model.kinds import Kind
-from mpsearch.records.arrays import Mask
-from mpsearch.records.front import TIE, Point, find_origin
+from mpsearch.records.formats import Mask
+from mpsearch.records.measurement import TIE, Point, find_origin
 from mpsearch.search.choice import hypervolume, pareto_front
 
 _GROSS = 100.0

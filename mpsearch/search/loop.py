@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 from mpsearch.records.errors import InputError
-from mpsearch.records.front import Point, find_origin
-from mpsearch.records.measurement import Measurement
+from mpsearch.records.measurement import Measurement, Point, find_origin
 from mpsearch.search.choice import pareto_front
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.planner import Planner

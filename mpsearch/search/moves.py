@@ -9,11 +9,10 @@ from dataclasses import replace
 
 from mpsearch.analysis.problem import Problem
 from mpsearch.model.graph import Model
-from mpsearch.records.arrays import Mask
 from mpsearch.records.assignment import Assignment, Move
-from mpsearch.records.findings import Findings
-from mpsearch.records.formats import PRECISIONS, Precision
-from mpsearch.records.front import Point
+from mpsearch.records.formats import PRECISIONS, Mask, Precision
+from mpsearch.records.measurement import Point
+from mpsearch.records.study import Findings
 from mpsearch.search.choice import pareto_front
 
 Offer = Callable[[Model, Assignment, Findings], Mask]

@@ -6,15 +6,15 @@ from dataclasses import replace
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.analysis.problem import Problem
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.findings import Findings
-from mpsearch.records.front import Goals, Origin, Point, find_origin
+from mpsearch.records.measurement import Goals, Origin, Point, find_origin
+from mpsearch.records.study import Findings
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.meters import Meter
+from mpsearch.search.proposals import Rejections, State, Strategy
 from mpsearch.search.proposals.ladder import fill_front
 from mpsearch.search.proposals.repair import repair
 from mpsearch.search.proposals.sampler import Sampler
 from mpsearch.search.proposals.seeds import seeds
-from mpsearch.search.proposals.state import Rejections, State, Strategy
 from mpsearch.search.proposals.target import reach_target
 from mpsearch.search.space import Space
 from mpsearch.search.study import Candidate, Trial

@@ -1,4 +1,4 @@
-"""Observes the FP32 model for a search: the reference, the work and price of each node, and what must stay FP32."""
+"""Prepares a search: checks what it is given, and then observes the FP32 model, its work, and what must stay FP32."""
 
 import logging
 from collections.abc import Sequence
@@ -6,30 +6,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.analysis.decisions import DecisionWatcher
-from mpsearch.analysis.guards import Guards
+from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.observation import open_observer
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes
-from mpsearch.analysis.scoring import EmulatedScorer
-from mpsearch.analysis.screen import Screen
-from mpsearch.analysis.validation import usable_for_validation
+from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
+from mpsearch.backends.isolation.runtime import RuntimeSettings
+from mpsearch.backends.protocol import Platform
+from mpsearch.backends.selection import select_platform
 from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.cost.cards import find_card
 from mpsearch.cost.prices import Prices, share_prices
 from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
+from mpsearch.data.samples import Samples, load_samples
 from mpsearch.export.manifest import Manifest
 from mpsearch.model.graph import Model
+from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import from_layers
 from mpsearch.model.pins import resolve_pins
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP16, FP32
-from mpsearch.records.front import Origin
-from mpsearch.records.measurement import Measurement, Scores, Timing
+from mpsearch.records.manifest import BuildSettings
+from mpsearch.records.measurement import Measurement, Origin, Scores, Timing
+from mpsearch.records.options import Options
 from mpsearch.records.reasons import Cause
-from mpsearch.search.inputs import Inputs
 from mpsearch.similarity.comparer import Comparer
 from mpsearch.system.progress import Deadline, Progress
 
@@ -37,10 +39,35 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Inputs:
+    model: Model
+    samples: Samples
+    comparer: Comparer
+    platform: Platform
+    settings: RuntimeSettings
+    options: Options
+
+
+def load_inputs(model: Model, options: Options, recorded: BuildSettings | None = None) -> Inputs:
+    """`recorded` holds a manifest's shapes, which count where the options give none."""
+    comparer, specs = Comparer(model.outputs, options), input_specs(model)
+    samples = load_samples(specs, options, recorded.shapes if recorded else None)
+    build = BuildSettings(
+        shapes=samples.shapes,
+        dynamic_inputs=tuple(spec.name for spec in specs if spec.dims != samples.shapes[spec.name].opt),
+        integer_inputs=samples.integer_inputs | (recorded.integer_inputs if recorded else {}),
+        plugins=tuple(map(str, options.plugins)),
+        **options.model_dump(include={"tf32", "workspace", "optimization_level", "include_transfers"}),
+    )
+    platform = select_platform(options, build.plugins)
+    return Inputs(model, samples, comparer, platform, RuntimeSettings(build, options.custom_ops), options)
+
+
+@dataclass(frozen=True)
 class Setup:
     inputs: Inputs
     problem: Problem
-    """That of the first move."""
+    """The problem of the first move."""
     comparer: Comparer
     """It knows what the outputs are."""
     seconds: Prices

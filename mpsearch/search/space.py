@@ -12,11 +12,10 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.tradeoff import Rung
-from mpsearch.records.arrays import Mask
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.findings import Fault
-from mpsearch.records.formats import FP16
-from mpsearch.records.front import Origin
+from mpsearch.records.formats import FP16, Mask
+from mpsearch.records.measurement import Origin
+from mpsearch.records.study import Fault
 from mpsearch.search.study import Candidate
 
 _AS_PLANNED = "as planned"

@@ -9,11 +9,10 @@ from contextlib import suppress
 from mpsearch.analysis.localize import Localizer, without_emulation
 from mpsearch.analysis.noise import allowed_noise
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.validation import final_run
+from mpsearch.analysis.scoring import final_run
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.checks import FinalRun
-from mpsearch.records.findings import Findings
-from mpsearch.records.front import find_origin
+from mpsearch.records.measurement import find_origin
+from mpsearch.records.study import FinalRun, Findings
 from mpsearch.search.confirm import Confirmation
 from mpsearch.search.loop import TrialLoop
 from mpsearch.search.meters import Meter
@@ -33,13 +32,8 @@ log = logging.getLogger(__name__)
 
 class Search:
     def __init__(self, setup: Setup, worker: Worker, meters: Sequence[Meter]) -> None:
-        self.setup, self.meters, self.worker, self._study, self._deadline = (
-            setup,
-            meters,
-            worker,
-            worker.study,
-            worker.deadline,
-        )
+        self.setup, self.meters, self.worker = setup, meters, worker
+        self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
         self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
 

@@ -8,11 +8,9 @@ from typing import Any, Literal, Protocol
 from optuna.distributions import BaseDistribution
 
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.checks import Checks
-from mpsearch.records.findings import Findings
 from mpsearch.records.formats import Precision
-from mpsearch.records.front import Origin, Point
-from mpsearch.records.measurement import Confirmations, Measurement
+from mpsearch.records.measurement import Confirmations, Measurement, Origin, Point
+from mpsearch.records.study import Checks, Findings
 from mpsearch.system.progress import Deadline, Progress
 
 Status = Literal["running", "measured", "failed", "lost", "dropped"]

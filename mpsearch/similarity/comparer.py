@@ -1,4 +1,4 @@
-"""Applies a job's metrics to all outputs of a sample, and sums up over the samples."""
+"""Applies a job's metrics and floors to all outputs of a sample, and sums up over the samples."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,62 @@ from typing import Self
 
 import numpy as np
 
-from mpsearch.records.measurement import OutputScore, Scores
+from mpsearch.records.errors import InputError, suggestion
+from mpsearch.records.manifest import OutputKind
+from mpsearch.records.measurement import Goals, OutputScore, Scores
 from mpsearch.records.options import Options
-from mpsearch.records.outputs import OutputKind
 from mpsearch.records.signature import Outputs, Sample
-from mpsearch.similarity.goals import make_goals
 from mpsearch.similarity.metrics import AUTO, BROKEN, DEFAULT_FLOORS, Comparison, UserMetric, compare
 from mpsearch.similarity.parts import compare_parts
 from mpsearch.similarity.rows import Ranked, align
+from mpsearch.system.user_code import split_reference
 
-LEAST_MARGIN, _MOST_MARGIN, _DEVIATIONS = 1.25, 3.0, 4.0
+_RELATIVE_L2 = {AUTO, "l2"}
+LEAST_MARGIN = 1.25
+_MOST_MARGIN = 3.0
+_DEVIATIONS = 4.0
 """On unseen data the error may reach its mean plus 4 standard deviations, taken as 1.25 to 3 times the worst seen."""
 Row = dict[str, Comparison]
+
+
+def default_floor(metric: str) -> float:
+    return DEFAULT_FLOORS.get(metric, DEFAULT_FLOORS[AUTO])
+
+
+def same_scale(first: str, second: str) -> bool:
+    """Whether a floor for one metric means the same for the other. A user's function may have moved."""
+    functions = [reference[1] for reference in map(split_reference, (first, second)) if reference]
+    return first == second or {first, second} == _RELATIVE_L2 or (len(functions) == 2 and len(set(functions)) == 1)
+
+
+def make_goals(outputs: Sequence[str], options: Options) -> Goals:
+    """An output's floor is its own; else the general one, if it has the general metric; else its metric's default."""
+    for flag in ("output_metric", "output_floor", "ignore_output"):
+        for name in getattr(options, flag):
+            if name not in outputs:
+                hint = suggestion(name, outputs) or f" The outputs are {', '.join(outputs)}."
+                raise InputError(f"--{flag.replace('_', '-')}: the model has no output '{name}'.{hint}")
+    for metric in (options.metric, *options.output_metric.values()):
+        if metric not in DEFAULT_FLOORS and not split_reference(metric):
+            raise InputError(f"Unknown metric '{metric}'. Choose {', '.join(DEFAULT_FLOORS)} or file.py:function.")
+
+    def floor(metric: str) -> float:
+        if (
+            metric == options.metric or {metric, options.metric} == _RELATIVE_L2
+        ) and options.min_similarity is not None:
+            return options.min_similarity
+        return default_floor(metric)
+
+    floors = {
+        name: options.output_floor.get(name, floor(options.output_metric.get(name, options.metric)))
+        for name in outputs
+        if name not in options.ignore_output
+    }
+    if not floors:
+        raise InputError("--ignore-output leaves no output to compare. Keep at least one.")
+    return Goals(
+        objective=options.objective, target_qps=options.target_qps, min_similarity=floor(options.metric), floors=floors
+    )
 
 
 class Comparer:
@@ -67,7 +111,7 @@ class Comparer:
         return row
 
     def finite_row(self, reference: Outputs, actual: Outputs) -> Row:
-        """For a sample whose results nobody reads: they need only be finite where the reference is."""
+        """Scores a sample whose results nobody reads, and so need only be finite where the reference is."""
         return {
             name: BROKEN if compare("l2", reference[name], actual[name], self._options) is BROKEN else Comparison(1, 0)
             for name in self.metrics

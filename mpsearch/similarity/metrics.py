@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.records.arrays import Array, Floats
 from mpsearch.records.errors import InputError, brief
-from mpsearch.records.formats import is_float
+from mpsearch.records.formats import Array, Floats, is_float
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Sample
 from mpsearch.system.user_code import load_function, split_reference
@@ -29,7 +28,7 @@ DEFAULT_FLOORS = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """One output on one sample."""
+    """The score of one output on one sample."""
 
     similarity: float
     noise: float
@@ -66,7 +65,7 @@ def _top1(reference: Array, actual: Array, error: float) -> Comparison:
 
 
 def compare(metric: str, reference: Array, actual: Array, options: Options) -> Comparison:
-    """By a built-in metric. Elements whose reference is not finite are left out."""
+    """Compares by a built-in metric. Elements whose reference is not finite are left out."""
     if reference.shape != actual.shape:
         return BROKEN
     if not reference.size:

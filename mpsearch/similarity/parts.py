@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpsearch.records.arrays import Array, Floats
-from mpsearch.records.outputs import Filler, OutputKind, Part
+from mpsearch.records.formats import Array, Floats
+from mpsearch.records.manifest import Filler, OutputKind, Part
 from mpsearch.similarity.metrics import BROKEN, Comparison, relative_l2
 
 ALL_BUT_ZERO = 0.01
@@ -38,7 +38,7 @@ def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:
 
 
 def compare_parts(kind: OutputKind, reference: Array, actual: Array) -> Comparison:
-    """For arrays of one shape, with at least one element."""
+    """Compares two arrays, which must have one shape and at least one element."""
     if kind.kind == "labels":
         return _compare_labels(kind, reference, actual)
     want, got = np.asarray(reference, float), np.asarray(actual, float)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from mpsearch.records.arrays import Array, Floats
-from mpsearch.records.formats import is_float
+from mpsearch.records.formats import Array, Floats, is_float
 from mpsearch.records.signature import Outputs
 
 MOST_ROWS = 4096
@@ -26,7 +25,7 @@ class Ranked:
     """What a TopK saw in FP32, for each list that it ranked."""
 
     scores: Floats
-    """Lists by rows: the scores of the chosen rows."""
+    """For each list, the scores of the chosen rows."""
     runner_up: Floats
     """The best score that was not chosen; NaN if all were."""
     tolerance: Floats
@@ -34,7 +33,7 @@ class Ranked:
 
 
 def observe_ranking(given: Array, chosen: Array, axis: int, largest: bool) -> Ranked | None:
-    """From a TopK's input and its values. None if it chose nothing or too much."""
+    """Reads a TopK's input and its values. Returns None if it chose nothing or too much."""
     count = chosen.shape[axis]
     if not chosen.size or count > MOST_ROWS or not is_float(given.dtype):
         return None
@@ -84,7 +83,7 @@ def align(ranked: Ranked, axes: Mapping[str, int], reference: Outputs, actual: O
 
 
 def _differences(want: Array, got: Array) -> Floats:
-    """From each row of the reference to each of the candidate, given as features by rows."""
+    """Returns the distance from each row of the reference to each of the candidate. Both are features by rows."""
     if not is_float(want.dtype) and want.dtype.itemsize > 2:
         return np.asarray(sum(a[:, None] != b for a, b in zip(want, got, strict=True)) / len(want))
     want, got = (np.nan_to_num(item.astype(float), posinf=0, neginf=0) for item in (want, got))

@@ -57,7 +57,7 @@ def sqlite_file(text: str | None) -> Path | None:
 
 
 def holds_mpsearch_study(path: Path) -> bool:
-    """Asked without Optuna, which would add its tables to somebody else's database. Refuses a damaged file."""
+    """Looks without Optuna, which would add its tables to somebody else's database. Refuses a damaged file."""
     query = " UNION ".join(
         f"SELECT 1 FROM study_{kind}_attributes WHERE key LIKE 'mpsearch:%'" for kind in ("system", "user")
     )

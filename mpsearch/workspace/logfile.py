@@ -10,8 +10,7 @@ from mpsearch.model.weights import data_files
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options
 from mpsearch.workspace.database import sqlite_file
-from mpsearch.workspace.folder import RESULTS, SIMPLIFIED_FILES
-from mpsearch.workspace.overwrite import OWN_FOLDER, STUDY, files_read, real, refuse_overwrite
+from mpsearch.workspace.folder import OWN_FOLDER, RESULTS, SIMPLIFIED_FILES, STUDY, files_read, real, refuse_overwrite
 
 
 @contextmanager

@@ -1,24 +1,90 @@
-"""Writes the chosen point: the manifest, and the files beside it."""
+"""Settles on a winner that passes the build check, and writes its manifest and the files beside it."""
 
 import logging
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pandas as pd
 
+from mpsearch.analysis.buildcheck import BuildCheck
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, LAYERS_FILE
-from mpsearch.export.manifest import Fingerprint
-from mpsearch.export.mixed import write_model
-from mpsearch.export.reasons import find_patterns
+from mpsearch.export.manifest import Fingerprint, Manifest, write_model
 from mpsearch.export.report import render_report
 from mpsearch.export.tables import front_row, to_csv, trial_rows
-from mpsearch.records.checks import FinalRun
+from mpsearch.export.verdict import Pattern, find_patterns
+from mpsearch.records.measurement import Choice
+from mpsearch.records.study import BuildOutcome, Checks, FinalRun
+from mpsearch.search.stages import Search
 from mpsearch.workspace import folder as files
 from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.result import SearchResult
-from mpsearch.workspace.winner import Winner
+from mpsearch.workspace.results import StudyResults
+
+_MOST_ROUNDS = 8
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    manifest: Manifest
+    folder: Path
+    """Holds manifest.json, mixed.onnx and the other results."""
+    verdict: str
+    """The result, and on further lines what else was checked and what was not."""
+    missed: tuple[str, ...]
+    """A sentence for each goal that was missed; empty if none was."""
+    front: pd.DataFrame
+    """The rows of pareto.csv, fastest first."""
+    trials: pd.DataFrame
+    """A row per finished trial: the columns of `front`, and `qualifies`, `objection` and `failure`."""
+
+
+@dataclass(frozen=True, eq=False)
+class SearchResult(Result):
+    """Adds what the command line shows, and the public API leaves out."""
+
+    patterns: list[Pattern]
+
+
+class Interrupted(KeyboardInterrupt):
+    """A search was stopped by a signal, and exported the best that it had."""
+
+    def __init__(self, result: SearchResult) -> None:
+        super().__init__(f"interrupted; the best so far is in {result.folder}")
+        self.result = result
+
+
+@dataclass(frozen=True)
+class Winner:
+    results: StudyResults
+    choice: Choice
+    build: BuildOutcome
+
+
+def settle(
+    results: StudyResults, build_check: BuildCheck, trial: int | None = None, search: Search | None = None
+) -> Winner:
+    """With a `search`, the front is measured again with the refused nodes in FP32."""
+    model, study, request, checks = results.model, results.study, results.request, results.checks
+    for _ in range(_MOST_ROUNDS):
+        if search and checks.refusals:
+            study.save(checks)
+            front = StudyResults.of(model, study, request, Checks()).contenders
+            search.mend((point.assignment for point in front), checks.refused)
+        results = StudyResults.of(model, study, request, checks) if checks.refusals else results
+        choice = results.choose(trial)
+        if choice.point.refused:
+            return Winner(results, choice, BuildOutcome(built=False))
+        outcome = build_check.check(choice.point.assignment, checks)
+        if isinstance(outcome, list):
+            checks = checks.model_copy(update={"refusals": (*checks.refusals, *outcome)})
+            continue
+        if outcome.built and outcome.builder and not outcome.warnings:
+            checks = checks.model_copy(update={"built": checks.built | {choice.point.assignment.key: outcome.builder}})
+        return Winner(replace(results, checks=checks), choice, outcome)
+    missed = f"{_MOST_ROUNDS} winners in a row do not build. Run the same command again to go on."
+    return Winner(replace(results, checks=checks), choice, BuildOutcome(built=False, missed=(missed,)))
 
 
 def publish(winner: Winner, final: FinalRun, source: OutputFolder, target: OutputFolder) -> SearchResult:
@@ -28,10 +94,8 @@ def publish(winner: Winner, final: FinalRun, source: OutputFolder, target: Outpu
         results = replace(results, checks=results.checks.with_validation(choice.point.trial, final.validation))
     model, points, goals = results.model, results.points, results.request.goals
     manifest = results.manifest(choice, winner.build, final.warnings)
-    verdict, patterns = (
-        "\n".join(results.verdict(choice, manifest)),
-        find_patterns(model, manifest, results.reasons(choice)),
-    )
+    verdict = "\n".join(results.verdict(choice, manifest))
+    patterns = find_patterns(model, manifest, results.reasons(choice))
     for sentence in (rejections := results.failed_validation(choice)):
         log.warning(sentence)
     missed = (*choice.missed, *winner.build.missed, *final.missed, *rejections)

@@ -6,7 +6,7 @@ from mpsearch.export.manifest import Manifest
 from mpsearch.records.errors import InputError
 from mpsearch.records.manifest import BuildSettings, MetricSettings
 from mpsearch.records.options import Options
-from mpsearch.similarity.goals import default_floor, same_scale
+from mpsearch.similarity.comparer import default_floor, same_scale
 from mpsearch.system.user_code import split_reference
 
 

@@ -8,18 +8,16 @@ from typing import Self
 from mpsearch.cost.work import shares_of
 from mpsearch.export import verdict
 from mpsearch.export.manifest import Manifest
-from mpsearch.export.reasons import explain_layers
 from mpsearch.export.tables import figures
+from mpsearch.export.verdict import explain_layers
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import to_layers
-from mpsearch.records.checks import BuildOutcome, Checks
 from mpsearch.records.errors import InputError
-from mpsearch.records.findings import Findings
 from mpsearch.records.formats import Precision, format_version
-from mpsearch.records.front import Choice, Point, find_origin
 from mpsearch.records.manifest import Figures, Outcome
+from mpsearch.records.measurement import Choice, Point, find_origin
 from mpsearch.records.reasons import Reason
-from mpsearch.records.study import Request
+from mpsearch.records.study import BuildOutcome, Checks, Findings, Request
 from mpsearch.search.choice import choose, finalists, judge, with_confirmations, with_refusals
 from mpsearch.workspace.store import StoredStudy
 

@@ -8,20 +8,17 @@ from pathlib import Path
 
 from mpsearch.analysis.buildcheck import open_build_check
 from mpsearch.export.command import optimize_command
-from mpsearch.model.identity import identify
-from mpsearch.records.front import find_origin
+from mpsearch.model.layers import identify
+from mpsearch.records.measurement import find_origin
 from mpsearch.records.study import Request
-from mpsearch.search.inputs import Inputs
 from mpsearch.search.meters import open_meters
-from mpsearch.search.setup import Setup
+from mpsearch.search.setup import Inputs, Setup
 from mpsearch.search.stages import Search
 from mpsearch.search.study import Worker
 from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.database import Database, without_password
-from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.overwrite import files_read
-from mpsearch.workspace.publish import publish
-from mpsearch.workspace.result import SearchResult
+from mpsearch.workspace.folder import OutputFolder, files_read
+from mpsearch.workspace.publish import SearchResult, publish, settle
 from mpsearch.workspace.results import StudyResults
 from mpsearch.workspace.studies import (
     default_folder,
@@ -31,9 +28,7 @@ from mpsearch.workspace.studies import (
     open_database,
     resume_or_create,
 )
-from mpsearch.workspace.trials import TrialRecorder
-from mpsearch.workspace.winner import settle
-from mpsearch.workspace.workers import Workers
+from mpsearch.workspace.workers import TrialRecorder, Workers
 
 
 class Workspace:
@@ -76,12 +71,8 @@ class Workspace:
 
     def export(self, search: Search) -> SearchResult:
         """Settles on a winner that builds, runs it once more, and publishes it. Only a signal cuts this short."""
-        study, inputs, deadline, progress = (
-            self._study,
-            search.setup.inputs,
-            search.worker.deadline,
-            search.worker.progress,
-        )
+        study, inputs, deadline = self._study, search.setup.inputs, search.worker.deadline
+        progress = search.worker.progress
         if deadline.cancelled.is_set() and not find_origin(study.points(), "fp32"):
             raise KeyboardInterrupt
         results = StudyResults.of(inputs.model, study, self._request, study.checks())

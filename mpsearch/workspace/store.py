@@ -15,13 +15,10 @@ from optuna.trial import FrozenTrial, TrialState
 from pydantic import BaseModel
 
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.checks import Checks
 from mpsearch.records.errors import InputError
-from mpsearch.records.findings import Findings
 from mpsearch.records.formats import FP16, Precision
-from mpsearch.records.front import Point
-from mpsearch.records.measurement import Confirmations, Measurement
-from mpsearch.records.study import STUDY_FORMAT_VERSION, Description, Published, Request
+from mpsearch.records.measurement import Confirmations, Measurement, Point
+from mpsearch.records.study import STUDY_FORMAT_VERSION, Checks, Description, Findings, Published, Request
 from mpsearch.search.study import Status, Trial
 from mpsearch.workspace.database import Database
 

@@ -12,16 +12,13 @@ import numpy as np
 from mpsearch.data.samples import show_shapes
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
-from mpsearch.records.findings import Profile
 from mpsearch.records.formats import format_version, label
-from mpsearch.records.front import Origin
 from mpsearch.records.manifest import MetricSettings, ModelIdentity
-from mpsearch.records.measurement import Environment
+from mpsearch.records.measurement import Environment, Origin
 from mpsearch.records.options import Options
-from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, Description, Identity
+from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, Description, Identity, Profile
 from mpsearch.search.choice import pareto_front
-from mpsearch.search.inputs import Inputs
-from mpsearch.search.setup import Setup
+from mpsearch.search.setup import Inputs, Setup
 from mpsearch.system.files import file_digest
 from mpsearch.system.user_code import split_reference
 from mpsearch.workspace.database import Database, holds_mpsearch_study
@@ -37,12 +34,8 @@ log = logging.getLogger(__name__)
 
 def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
     """An option at its default is left out, so that adding one in a later release renames no study."""
-    data, build, environment, options = (
-        inputs.samples.identity,
-        inputs.settings.build,
-        inputs.platform.environment,
-        inputs.options,
-    )
+    data, build = inputs.samples.identity, inputs.settings.build
+    environment, options = inputs.platform.environment, inputs.options
     parts = {
         "model": f"sha256 {model.sha256[:16]}",
         "samples": f"{data.count} {data.source}, sha256 {data.sha256[:16]}",

@@ -15,8 +15,8 @@ from mpsearch.cost.work import measure_work
 from mpsearch.data.samples import load_samples
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import load_model
-from mpsearch.records.arrays import Mask
 from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import Mask
 from mpsearch.records.options import Options
 
 HALF = TensorProto.FLOAT16

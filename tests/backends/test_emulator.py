@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.onnxruntime.cpu import PlainSession
 from mpsearch.model.load import load_model
 from mpsearch.records.formats import FP16

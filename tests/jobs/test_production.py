@@ -197,4 +197,4 @@ def test_production_commands_do_not_import_the_search():
         for line in subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).splitlines()
     )
     assert not at_start & {"numpy", "onnx", "pydantic"}
-    assert "mpsearch.export.mixed" in to_build and not to_build & {"optuna", "optuna_dashboard", "pandas", "plotly"}
+    assert "mpsearch.export.manifest" in to_build and not to_build & {"optuna", "optuna_dashboard", "pandas", "plotly"}

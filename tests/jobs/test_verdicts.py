@@ -120,7 +120,7 @@ def test_tiny_biases_are_not_called_clamped_and_a_passing_baseline_not_unsafe(cl
     text = "g (float[8] x) => (float[8] y) { y = Add(x, bias) }"
     model = save(parse(text, bias=np.full(8, 1e-9, "f")))
     output = cli("optimize", model, "--backend=emulate", "--objective=fp16-share", "--out=out").stdout
-    assert "all-FP16, baseline only" in output and "too small for FP16 become 6e-08 in: bias" in output
+    assert "all-FP16, baseline only" in output and "for FP16 become the least that it holds in: bias" in output
     assert "not safe" not in output and "lamped" not in output + Path("out/report.html").read_text()[:20_000]
     assert mpsearch.Manifest.load("out/manifest.json").underflowing_constants == ("bias",)
 

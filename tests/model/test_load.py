@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from mpsearch.cost.work import measure_work
-from mpsearch.model.identity import identify
+from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
 from mpsearch.model.pins import resolve_pins
 from mpsearch.records.errors import InputError

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.prices import Prices
 from mpsearch.export.manifest import Manifest
 from mpsearch.model.layers import from_layers, to_layers

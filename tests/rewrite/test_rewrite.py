@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from mpsearch.backends.emulation.emulator import Emulator
+from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.model import weights
 from mpsearch.model.load import load_model
 from mpsearch.records.formats import FP16, FP32

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.front import Goals, Point
-from mpsearch.records.measurement import Measurement, OutputScore, Scores, Shares, Timing
+from mpsearch.records.measurement import Goals, Measurement, OutputScore, Point, Scores, Shares, Timing
 from mpsearch.search.choice import choose, hypervolume
 
 

@@ -11,8 +11,7 @@ from mpsearch.cost.prices import incidence
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FP16
-from mpsearch.records.front import Point
-from mpsearch.records.measurement import Timing
+from mpsearch.records.measurement import Point, Timing
 from mpsearch.records.options import Options
 from mpsearch.search.forecast import Forecast, corrected_cost
 from tests.emulation import emulated_setup

@@ -12,10 +12,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.model.graph import Model, Node
-from mpsearch.model.protos import Namer, bodies, is_standard, replace_nodes
-from mpsearch.model.schemas import opsets
-from mpsearch.records.arrays import Array
-from mpsearch.records.formats import FORMATS, PRECISIONS, Precision
+from mpsearch.model.protos import Namer, bodies, is_standard, opsets, replace_nodes
+from mpsearch.records.formats import FORMATS, PRECISIONS, Array, Precision
 from mpsearch.rewrite.lowering import FIXED, Lowering, Plan
 
 FLAGS, ROWS, HEADROOM = "flags", "rows", "headroom"

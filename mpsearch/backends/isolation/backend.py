@@ -40,7 +40,7 @@ class MeasuredEngine:
     def __init__(self, child: Child, folder: Path) -> None:
         self._child, self.folder, self._number = child, folder, next(_numbers)
         self._generation: int | None = None
-        """That of the child which has it loaded."""
+        """The generation of the child that has it loaded."""
         self.placement: Placement = self._ask("placement")
 
     def run(self, sample: Sample) -> Outputs:

@@ -55,7 +55,7 @@ class ChildSpec:
     settings: RuntimeSettings
     device: int = 0
     time_limit: float = 1800.0
-    """Seconds for any one request."""
+    """The seconds that any one request may take."""
 
 
 class Child:

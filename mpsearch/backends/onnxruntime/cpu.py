@@ -13,8 +13,8 @@ from onnx import helper
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import Namer, all_graphs, clone, replace_nodes
 from mpsearch.model.weights import is_stub
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import CandidateError, InputError, brief
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import Outputs
 
 _FATAL_ONLY = 4
@@ -92,7 +92,7 @@ def _shield_cast_pairs(model: Model, proto: onnx.ModelProto) -> None:
 
 
 class CpuSession:
-    """Runs `proto`, a changed copy of the model's, which it uses up."""
+    """Runs `proto`, a copy of the model's, which it changes further."""
 
     def __init__(
         self, model: Model, proto: onnx.ModelProto, custom_ops: Sequence[Path], in_order: bool = False

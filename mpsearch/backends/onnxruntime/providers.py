@@ -1,6 +1,8 @@
 """The `cuda` and `webgpu` backends: ONNX Runtime with a GPU provider, and inputs and outputs on the device."""
 
+import ctypes
 import functools
+import struct
 import sys
 import time
 from pathlib import Path
@@ -14,7 +16,6 @@ import mpsearch
 from mpsearch.backends.isolation.runtime import MODEL_FILE, Latencies, Placement, RuntimeSettings
 from mpsearch.backends.nvidia import describe_gpu
 from mpsearch.backends.onnxruntime.cpu import as_array, clashing_installs, session_options
-from mpsearch.backends.onnxruntime.vulkan import best_adapter
 from mpsearch.records.errors import BackendUnavailableError, CandidateError, brief
 from mpsearch.records.measurement import Environment
 from mpsearch.records.signature import Outputs, Sample
@@ -23,6 +24,10 @@ _CPU = "CPUExecutionProvider"
 _PROBE = """<ir_version: 8, opset_import: ["" : 17]>
 probe (float16[1,1,4,4] x) => (float16[1,1,1,1] y) { y = Conv(x, x) }"""
 """Needs FP16 support, and with CUDA also cuDNN."""
+_INSTANCE_CREATE_INFO = 1
+_SOFTWARE = 4
+_PREFERENCE = (2, 1, 3, 0, _SOFTWARE)
+"""Vulkan's device types: discrete, integrated, virtual, other, and a CPU."""
 
 
 class _ProviderRuntime:
@@ -176,3 +181,29 @@ class ProviderRunner:
         for name, memory in zip(self._outputs, session.get_output_memory_infos(), strict=True):
             binding.bind_output(name, place(memory))
         return binding
+
+
+def best_adapter() -> tuple[str, bool] | None:
+    """Names the adapter that WebGPU gets, which ONNX Runtime does not tell, and says whether it is software."""
+    try:
+        vulkan = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return None
+    instance, count = ctypes.c_void_p(), ctypes.c_uint32(16)
+    request = ctypes.create_string_buffer(struct.pack("I", _INSTANCE_CREATE_INFO), 64)
+    if vulkan.vkCreateInstance(request, None, ctypes.byref(instance)):
+        return None
+    devices = (ctypes.c_void_p * count.value)()
+    adapters = []
+    if vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), devices) >= 0:
+        for device in devices[: count.value]:
+            properties = ctypes.create_string_buffer(4096)
+            vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(device), properties)
+            # VkPhysicalDeviceProperties: four 32-bit ids, the device type, the name.
+            kind, name = struct.unpack_from("16xI256s", properties.raw)
+            adapters.append((kind, name.partition(b"\0")[0].decode()))
+    vulkan.vkDestroyInstance(instance, None)
+    if not adapters:
+        return None
+    kind, name = min(adapters, key=lambda adapter: _PREFERENCE.index(adapter[0]))
+    return name, kind == _SOFTWARE

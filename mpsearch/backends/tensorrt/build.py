@@ -1,4 +1,4 @@
-"""The half of the `tensorrt` backend that parses and builds. With TensorRT-RTX it needs no GPU."""
+"""Parses and builds with TensorRT. With TensorRT-RTX it needs no GPU."""
 
 import ctypes
 import functools

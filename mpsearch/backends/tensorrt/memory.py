@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import BackendUnavailableError, CandidateError
+from mpsearch.records.formats import Array
 
 Launch = Callable[[], object]
 

@@ -1,4 +1,4 @@
-"""The half of the `tensorrt` backend that needs a GPU: running and timing an engine."""
+"""Runs and times a TensorRT engine, which needs a GPU."""
 
 import math
 from collections.abc import Callable, Collection
@@ -9,8 +9,8 @@ import numpy as np
 
 from mpsearch.backends.isolation.runtime import Latencies, Placement
 from mpsearch.backends.tensorrt.memory import Gpu
-from mpsearch.records.arrays import Array
 from mpsearch.records.errors import CandidateError
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import Outputs, Sample, Shape
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from mpsearch.analysis.groups import split_by
 from mpsearch.analysis.problem import Problem
-from mpsearch.records.arrays import Mask
+from mpsearch.records.formats import Mask
 from mpsearch.search.forecast import Forecast
-from mpsearch.search.proposals.state import State
+from mpsearch.search.proposals import State
 from mpsearch.search.study import Candidate
 
 _MOST_TRIED = 16

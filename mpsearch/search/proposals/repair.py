@@ -6,10 +6,10 @@ import numpy as np
 
 from mpsearch.analysis.bisection import next_steps
 from mpsearch.analysis.problem import Problem
-from mpsearch.records.arrays import Mask
 from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import Mask
 from mpsearch.search.forecast import Forecast
-from mpsearch.search.proposals.state import State
+from mpsearch.search.proposals import State
 from mpsearch.search.study import Candidate
 
 _LEAST_GAIN = 0.01

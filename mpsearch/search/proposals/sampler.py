@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import optuna
 
 from mpsearch.search.forecast import Forecast
-from mpsearch.search.proposals.state import State
+from mpsearch.search.proposals import State
 from mpsearch.search.study import Candidate
 
 

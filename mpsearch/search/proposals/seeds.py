@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.front import Origin
-from mpsearch.search.proposals.state import State
+from mpsearch.records.measurement import Origin
+from mpsearch.search.proposals import State
 
 
 def seeds(state: State, earlier: Sequence[tuple[Assignment, Origin]]) -> Iterator[tuple[Assignment, Origin]]:
