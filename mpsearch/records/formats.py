@@ -23,6 +23,7 @@ class Precision(StrEnum):
 
     FP32 = "fp32"
     FP16 = "fp16"
+    BF16 = "bf16"
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,17 @@ class Format:
         return self.convert(values, saturate).astype(np.float32)
 
 
-FP32, FP16 = Precision.FP32, Precision.FP16
+FP32, FP16, BF16 = Precision.FP32, Precision.FP16, Precision.BF16
 FORMATS = {
     FP32: Format(np.dtype(np.float32), onnx_type=1),
     FP16: Format(np.dtype(np.float16), onnx_type=10),
+    BF16: Format(
+        np.dtype(ml_dtypes.bfloat16),
+        onnx_type=16,
+        least_capability=8.0,
+        missing_backends=("webgpu",),
+        refused_op_types=("ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpNormalization", "LpPool", "Mish"),
+    ),
 }
 PRECISIONS = tuple(FORMATS)
 """In arrays, a format's code is its place here. FP32 has the code 0, and the others are called narrow."""

@@ -7,17 +7,27 @@ says which nodes it is offered to.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from mpsearch.analysis.groups import connected_parts
 from mpsearch.analysis.problem import Problem
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment, Move
-from mpsearch.records.formats import PRECISIONS, Mask, Precision
+from mpsearch.records.formats import BF16, PRECISIONS, Mask, Precision
 from mpsearch.records.measurement import Point
 from mpsearch.records.study import Findings
 from mpsearch.search.choice import pareto_front
 
 Offer = Callable[[Model, Assignment, Findings], Mask]
 """Takes the model, the base of the move, and the findings of the move before."""
-LATER_MOVES: dict[Precision, Offer] = {}
+
+
+def where_range_fails(model: Model, base: Assignment, findings: Findings) -> Mask:
+    """Returns each FP32 island that holds a fault of range. Localization then finds where the rounding passes."""
+    faulty = model.mask(node for fault in findings.faults if fault.kind != "rounding" for node in fault.nodes)
+    islands = connected_parts(model, model.flexible & ~base.narrowed)
+    return model.mask(node for island in islands if faulty[island].any() for node in island)
+
+
+LATER_MOVES: dict[Precision, Offer] = {BF16: where_range_fails}
 
 
 def next_problem(problem: Problem, target: Precision, findings: Findings, points: Sequence[Point]) -> Problem:
