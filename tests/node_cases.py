@@ -18,6 +18,7 @@ from mpsearch.backends.isolation.runtime import MODEL_FILE, RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import PlainSession, as_array
 from mpsearch.backends.selection import RTX_RUNTIME
 from mpsearch.backends.tensorrt.refusals import refused_nodes
+from mpsearch.cost.cards import Kernels
 from mpsearch.model.kinds import RANDOM
 from mpsearch.model.load import load_model
 from mpsearch.model.protos import all_nodes, clone
@@ -97,7 +98,7 @@ def check_rewrites(proto, feeds, expected, seed):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(proto, Path(folder, "model.onnx"))
         model = load_model(Path(folder, "model.onnx"))
-    emulator = Emulator(model)
+    emulator = Emulator(model, Kernels())
     random = any(node.op_type in RANDOM or node.op_type == "Dropout" for node in all_nodes(proto.graph.node))
     mixed = Assignment.of(model.flexible & (np.random.default_rng(seed).random(len(model.nodes)) < 0.5))
     for assignment in (model.all_fp16(), mixed):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mpsearch.analysis.accumulators import fewest_wide, overflow_reasons, widenings
 from mpsearch.analysis.bisection import descend
 from mpsearch.analysis.groups import connected_parts
 from mpsearch.analysis.noise import Attempt, NoiseModel, noise_above, noise_budget
@@ -16,8 +17,11 @@ from mpsearch.analysis.scoring import Screen
 from mpsearch.analysis.sensitivity import Evidence, Sensitivity, underflow_limit, weigh_evidence
 from mpsearch.analysis.tradeoff import cheapest, make_ladder
 from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.cost.cards import Kernels
+from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.formats import Mask
+from mpsearch.records.formats import FP16, Mask
+from mpsearch.records.measurement import Scores
 from mpsearch.records.reasons import Cause
 from mpsearch.records.study import Fault, Findings
 from mpsearch.system.progress import OutOfTimeError, Progress
@@ -49,13 +53,29 @@ class Localizer:
 
     def __init__(self, problem: Problem, screen: Screen, allowed_noise: float, progress: Progress) -> None:
         self._problem, self._screen, self._allowed_noise, self._progress = problem, screen, allowed_noise, progress
-        self._move, self._scorer = problem.move, screen.scorer
+        self._scorer, self._given = screen.scorer, problem
+        self._overflows = overflow_reasons(
+            Cause.WIDE_FOR_RANGE, self._scorer.large_sums, problem.model.can_widen, self._scorer.headroom
+        )
         self._learned = Sensitivity(problem, screen, NoiseModel.prior(problem.model, self._move.target), progress)
         self._attempts: list[Attempt] = []
         self._evidence = Evidence({}, {})
         self._best = problem.forced
 
+    @property
+    def _move(self) -> Move:
+        return self._problem.move
+
+    @property
+    def _may_widen(self) -> Mask:
+        """The nodes whose accumulator is this search's to choose."""
+        model, kernels = self._given.model, self._scorer.kernels
+        narrow = model.mask(position for position, total in model.sums.items() if kernels.steps_of(total))
+        return narrow & model.can_widen & (self._given.accumulate == "auto" and self._move.target is FP16)
+
     def localize(self) -> Findings:
+        """Where FP16 accumulators fail, it finds the layers with all of them wide, and then narrows what it can."""
+        self._widen(self._given.model.mask(self._overflows))
         problem, suspects, complete = self._problem, RangeSuspects(self._problem, self._screen), False
         with suppress(OutOfTimeError):
             self._progress.stage("Value ranges")
@@ -64,6 +84,8 @@ class Localizer:
                 self._attempt(self._trimmed(suspects.in_range()))
                 suspects.prove(self._budget(seconds=30, runs_each=3, least=8, most=64))
             allowed = suspects.in_range()
+            if not self._attempt(self._trimmed(allowed)):
+                self._widen(self._may_widen)
             easy = self._attempt(self._trimmed(allowed)) & self._attempt(allowed, keep=False)
             if not easy:
                 self._evidence = self._shadow(allowed)
@@ -74,6 +96,7 @@ class Localizer:
             steering = [*list(self._evidence.jumps)[:4], *underflowing]
             self._learned.explore(allowed, steering, self._allowed_noise, probes)
             self._find_fastest(allowed)
+            self._narrow()
             complete = True
         return self._findings(suspects.in_range(), suspects.faults(), complete)
 
@@ -84,14 +107,41 @@ class Localizer:
             return earlier
         self._learned.noise = replace(self._learned.noise, site_noise=earlier.site_noise)
         in_range, complete = self._move.moved(earlier.in_range), False
+        self._widen(self._given.model.mask(self._overflows))
         with suppress(OutOfTimeError):
             if not self._attempt(self._move.moved(earlier.fastest)):
-                self._attempt(self._move.moved(earlier.answer))
-                self._find_fastest(in_range)
+                self._widen(self._may_widen)
+                if not self._attempt(self._move.moved(earlier.fastest)):
+                    self._attempt(self._move.moved(earlier.answer))
+                    self._find_fastest(in_range)
+            self._narrow()
             complete = True
         return self._findings(
             in_range, [item for item in earlier.faults if not in_range[list(item.nodes)].any()], complete
         )
+
+    def _widen(self, nodes: Mask) -> None:
+        """Goes on with FP32 accumulators in these nodes. What was learned with other accumulators no longer holds."""
+        if not np.array_equal((problem := self._given.widening(nodes & self._may_widen)).move.wide, self._move.wide):
+            self._problem = problem
+            self._learned = replace(self._learned, problem=problem, observations=[])
+            self._attempts, self._best = [], problem.forced
+
+    def _narrow(self) -> None:
+        """Leaves wide only the accumulators that the answer needs."""
+        given, best = self._given, self._best
+        if (self._move.wide & self._may_widen).any():
+            self._progress.stage("Accumulators")
+
+            def passes(wide: Mask) -> bool:
+                return given.goals.passes(self._score(given.widening(wide).move.apply(best)))
+
+            overflowing = given.model.mask(self._overflows) & self._may_widen
+            wide = fewest_wide(given, best, overflowing, passes, self._budget(30, 5, 8, 40))
+            self._problem = given.widening(wide)
+
+    def _score(self, assignment: Assignment) -> Scores:
+        return self._screen.rejection(assignment) or self._screen.full(assignment)
 
     def _budget(self, seconds: float, runs_each: int, least: int, most: int) -> int:
         extra = self._scorer.reference.extra_seconds(self._screen.samples[:2]) / 2
@@ -101,11 +151,10 @@ class Localizer:
         return cheapest(self._problem.cost, moved, self._problem.forced)
 
     def _attempt(self, moved: Mask, keep: bool = True) -> bool:
-        assignment, base = self._move.apply(moved), self._move.base
-        scores = self._screen.rejection(assignment) or self._screen.full(assignment)
+        scores = self._score(self._move.apply(moved))
         load = self._problem.goals.load(scores)
         self._attempts.append(Attempt(moved, load))
-        base_noise = self._scorer.on(base, self._screen.samples).noise if base.precisions else 0.0
+        base_noise = self._scorer.on(self._move.base, self._screen.samples).noise
         self._learned.observe(moved, noise_above(scores.noise, base_noise))
         if keep and load <= 1 and self._problem.cost.total(moved) < self._problem.cost.total(self._best):
             self._best = moved
@@ -114,7 +163,7 @@ class Localizer:
     def _shadow(self, moved: Mask) -> Evidence:
         model, scorer = self._problem.model, self._scorer
         scorer.deadline.check()
-        emulator = Emulator(model, scorer.custom_ops, exposed=inner_tensors(model))
+        emulator = Emulator(model, Kernels(), scorer.custom_ops, exposed=inner_tensors(model))
         # A shadow run holds every tensor twice, which a corner of the shapes may be too large for.
         corners = [index for index, variant in scorer.reference.variants.items() if variant.kind == "corner"]
         sample = scorer.reference.samples[next((index for index in self._screen.samples if index not in corners), 0)]
@@ -151,12 +200,13 @@ class Localizer:
         self._learned.refit()
 
     def _findings(self, allowed: Mask, faults: list[Fault], complete: bool) -> Findings:
-        fastest = self._trimmed(allowed)
+        fastest, other = self._trimmed(allowed), Cause.WIDE_FOR_ROUNDING if complete else Cause.WIDE_IN_TRIAL
         if complete:
             faults = [*faults, *self._rounding_faults(fastest & ~self._best)]
         return Findings(
             precision=self._move.target,
             faults=tuple(sorted(faults, key=lambda fault: fault.nodes)),
+            widenings=tuple(widenings(self._move.wide & self._may_widen, self._overflows, other())),
             in_range=self._move.apply(allowed),
             fastest=self._move.apply(fastest),
             answer=self._move.apply(self._best),

@@ -1,6 +1,6 @@
 """What a search may change, and what it is after."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,9 +9,11 @@ from mpsearch.analysis.groups import find_groups, find_twins
 from mpsearch.cost.prices import MoveCost, Prices
 from mpsearch.cost.work import Work, cpu_seconds
 from mpsearch.model.graph import Model
+from mpsearch.model.sums import Reduction
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import FORMATS, FP16, Array, Mask, Precision
 from mpsearch.records.measurement import Goals
+from mpsearch.records.options import Accumulate
 from mpsearch.records.reasons import Reason
 
 
@@ -26,6 +28,7 @@ class Problem:
     goals: Goals
     precisions: tuple[Precision, ...]
     """The formats of the whole search."""
+    accumulate: Accumulate
     held: dict[int, Reason]
     """The flexible nodes that a pin or a guard keeps in FP32."""
     pinned_fp16: Mask
@@ -69,7 +72,15 @@ class Problem:
     def permitted(self, assignment: Assignment) -> Assignment:
         """Returns any assignment with every pin and guard honoured, and only the formats of this search."""
         kept = np.any([assignment.where(precision) & nodes for precision, nodes in self._may_take.items()], axis=0)
-        return Assignment(assignment.only(kept).with_precision(self.pinned_fp16, FP16).codes)
+        legal = replace(assignment, saturate=True).only(kept | (self.pinned_fp16 & assignment.where(FP16)))
+        legal = legal.with_precision(self.pinned_fp16 & ~legal.where(FP16), FP16)
+        needed = np.any([legal.where(p) & always_wide(self.model, p, self.accumulate) for p in self._may_take], axis=0)
+        return legal.with_wide(needed | (legal.wide & (self.accumulate == "auto")))
+
+    def widening(self, nodes: Mask) -> "Problem":
+        """Returns the problem in which `nodes` keep an FP32 accumulator, beside those that always do."""
+        wide = nodes | always_wide(self.model, self.move.target, self.accumulate)
+        return self if np.array_equal(wide, self.move.wide) else replace(self, move=replace(self.move, wide=wide))
 
     def runs_in(self, seconds: float, extra: float = 0.0) -> int:
         """About how many emulated runs two cores do in that time, if each takes `extra` seconds more than usual.
@@ -79,3 +90,13 @@ class Problem:
         weights = sum(array.size for array in self.model.constants.values())
         arithmetic = cpu_seconds(self.work.multiply_adds, self.work.activations) + weights * 4e-10
         return int(seconds / (arithmetic + 2e-5 * self.work.calls.sum() + 1e-3 + extra))
+
+
+def always_wide(model: Model, precision: Precision, accumulate: Accumulate) -> Mask:
+    """Returns the nodes that get an FP32 accumulator with no experiment.
+
+    Only FP16 accumulators are emulated. Tensor cores have no others, but nothing says so of a reduction's kernel.
+    """
+    if precision is FP16:
+        return model.can_widen & (accumulate == "fp32")
+    return model.mask(position for position, total in model.sums.items() if isinstance(total, Reduction))

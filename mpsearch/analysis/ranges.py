@@ -85,7 +85,7 @@ class RangeSuspects:
         scorer, assignment = self.screen.scorer, self.problem.move.alone(self.problem.legal(freed))
 
         def harmless_on(samples: Iterable[int]) -> bool:
-            scores = scorer.on(assignment, samples, scorer.headroom)
+            scores = scorer.on(assignment, samples, scorer.headroom, tf32=False)
             return scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD
 
         likeliest = [*scorer.reference.peak_samples(tensors)[: _MOST_SAMPLES - 1], self.screen.samples[0]]

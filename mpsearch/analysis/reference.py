@@ -48,6 +48,8 @@ class Reference:
     """For each sample, what each TopK saw."""
     variants: dict[int, Variant] = field(default_factory=dict)
     """The keys are sample indices."""
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    """The largest size along each axis of the tensors that have a peak."""
 
     @property
     def given(self) -> int:
@@ -154,6 +156,7 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
         dict(reference.peaks),
         [*reference.rankings],
         reference.variants | {index: variant},
+        dict(reference.shapes),
     )
     _record(model, grown, tensors)
     try:
@@ -181,6 +184,10 @@ def _record(model: Model, reference: Reference, tensors: Outputs) -> None:
         if is_float(values.dtype) and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
             before = peaks[name].on_samples if name in peaks else 0.0
             peaks[name] = Peak(largest, index, before if index in reference.variants else largest)
+    for name in tensors.keys() & peaks.keys():
+        shape = tensors[name].shape
+        known = reference.shapes.get(name, shape)
+        reference.shapes[name] = tuple(map(max, shape, known)) if len(known) == len(shape) else shape
     for node in _rankers(model):
         if node.reads[0] in tensors and node.writes[0] in tensors:
             given, chosen = tensors[node.reads[0]], tensors[node.writes[0]]

@@ -1,19 +1,25 @@
 """Scores candidates against the reference, on any engine or by emulation."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Self
 
-from mpsearch.analysis.reference import Reference, Run
+import numpy as np
+
+from mpsearch.analysis.accumulators import sums_to_watch
+from mpsearch.analysis.reference import Peak, Reference, Run
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.backends.protocol import Engine
+from mpsearch.cost.cards import Kernels
 from mpsearch.data.shapes import within
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.formats import FORMATS, PRECISIONS, Precision
+from mpsearch.records.formats import FORMATS, FP16, PRECISIONS, Precision
 from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Sample, ShapeRange
@@ -52,25 +58,55 @@ class EmulatedScorer:
     """Emulates no assignment twice on one sample. Raises OutOfTimeError when it would run past the deadline."""
 
     def __init__(
-        self, model: Model, reference: Reference, comparer: Comparer, options: Options, deadline: Deadline
+        self,
+        model: Model,
+        references: Sequence[Reference],
+        comparer: Comparer,
+        kernels: Kernels,
+        options: Options,
+        deadline: Deadline,
     ) -> None:
-        self.model, self.reference, self.comparer, self.deadline = model, reference, comparer, deadline
-        self.headroom, self.custom_ops = options.headroom, options.custom_ops
-        self.stressed = {p: tensors_at_risk(model, reference, p, self.headroom) for p in PRECISIONS[1:]}
-        self.emulator = Emulator(model, self.custom_ops, {key: set(names) for key, names in self.stressed.items()})
-        self._rows: dict[Assignment, dict[tuple[int, float], tuple[Row, str | None]]] = {}
+        """It scores on the first of `references`. Its emulator is fit to run the samples of the others too."""
+        self.model, self.reference, self.comparer, self.deadline = model, references[0], comparer, deadline
+        self.kernels, self.headroom, self.custom_ops = kernels, options.headroom, options.custom_ops
+        self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in PRECISIONS[1:]}
+        self.watched = sums_to_watch(model, references, self.headroom)
+        stressed = {key: set(names) for key, names in self.stressed.items()}
+        self.emulator = Emulator(model, kernels, self.custom_ops, stressed, watched=self.watched)
+        self._rows: dict[Assignment, dict[tuple[int, float, bool], tuple[Row, str | None]]] = {}
+
+    def without_tf32(self) -> Self:
+        scorer = copy.copy(self)
+        scorer.kernels = replace(self.kernels, tf32=False)
+        return scorer
+
+    @cached_property
+    def large_sums(self) -> dict[int, Peak]:
+        """The running sums that come within the headroom of overflow in FP32, by position."""
+        peaks: dict[int, Peak] = {}
+        for index, sample in enumerate(self.reference.samples):
+            if (variant := self.reference.variants.get(index)) is None or variant.kind != "empty row":
+                for position, top in self.emulator.sum_peaks(sample).items():
+                    if top > (
+                        peaks[position].magnitude if position in peaks else FORMATS[FP16].largest / self.headroom
+                    ):
+                        peaks[position] = Peak(top, index, top)
+        return peaks
 
     @property
     def evaluations(self) -> int:
         return len(self._rows)
 
-    def on(self, assignment: Assignment, indices: Iterable[int], headroom: float = 1.0) -> Scores:
-        """Returns the scores on these samples. Shares that are pooled count the other samples as perfect."""
-        known = {index: self._row(assignment, index, headroom) for index in indices}
+    def on(self, assignment: Assignment, indices: Iterable[int], headroom: float = 1.0, tf32: bool = True) -> Scores:
+        """Returns the scores on these samples. Shares that are pooled count the other samples as perfect.
+
+        Without `tf32`, the FP32 layers add no error of their own, whatever the kernels do.
+        """
+        known = {index: self._row(assignment, index, headroom, tf32) for index in indices}
         rows = {index: row for index, (row, _) in known.items()}
         first = next((row for index, row in rows.items() if index < self.reference.given), None)
         if first is None and any(item.pooled for row in rows.values() for item in row.values()):
-            first = self._row(self.model.all_fp32(), 0, 1.0)[0]
+            first = self._row(self.model.all_fp32(), 0, 1.0, tf32=False)[0]
         if first and any(item.pooled for item in first.values()):
             perfect = {name: replace(item, similarity=1.0, noise=0.0) for name, item in first.items()}
             rows |= {index: perfect for index in range(self.reference.given) if index not in rows}
@@ -80,23 +116,24 @@ class EmulatedScorer:
     def hardest_first(self, assignment: Assignment, indices: Iterable[int]) -> list[int]:
         return sorted(indices, key=lambda index: -self.comparer.noise(self._row(assignment, index, 1.0)[0]))
 
-    def _row(self, assignment: Assignment, index: int, headroom: float) -> tuple[Row, str | None]:
+    def _row(self, assignment: Assignment, index: int, headroom: float, tf32: bool = True) -> tuple[Row, str | None]:
+        tf32 = tf32 and self.kernels.tf32
         if (variant := self.reference.variants.get(index)) and variant.kind == "empty row":
             headroom = 1.0
         elif variant and variant.seconds and headroom < self.headroom:
             # A large corner is run once: what passes with headroom gives the same result without.
-            stressed = self._row(assignment, index, self.headroom)
+            stressed = self._row(assignment, index, self.headroom, tf32)
             if self.comparer.goals.passes(self.comparer.scores({0: stressed[0]}, stressed[1])):
                 return stressed
-        if (index, headroom) not in self._rows.get(assignment, ()):
-            if assignment.precisions:
+        if (index, headroom, tf32) not in self._rows.get(assignment, ()):
+            if assignment.precisions or tf32:
                 self.deadline.check()
-                run: Run = partial(self.emulator.run, assignment, headroom=headroom)
+                run: Run = partial(self.emulator.run, assignment, headroom=headroom, tf32=tf32)
             else:
                 run = lambda _: self.reference.outputs[index]  # noqa: E731 (FP32 is the reference)
             row = compare_run(run, self.reference, self.comparer, index)
-            self._rows.setdefault(assignment, {})[index, headroom] = row
-        return self._rows[assignment][index, headroom]
+            self._rows.setdefault(assignment, {})[index, headroom, tf32] = row
+        return self._rows[assignment][index, headroom, tf32]
 
 
 def tensors_at_risk(model: Model, reference: Reference, precision: Precision, headroom: float) -> list[str]:
@@ -111,11 +148,13 @@ def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores
     reference, touching = scorer.reference, scorer.model.touching
     narrow = {precision: assignment.where(precision) for precision in assignment.precisions}
     at_risk = [name for key, nodes in narrow.items() for name in scorer.stressed[key] if nodes[touching[name]].any()]
-    if not at_risk or scorer.headroom == 1 or not scores.similarity:
+    summing = np.flatnonzero(assignment.where(FP16) & ~assignment.wide & scorer.watched).tolist()
+    sums = [scorer.large_sums[position].sample for position in summing if position in scorer.large_sums]
+    unknown = any(scorer.model.nodes[position].owner is not None for position in summing)
+    if not (at_risk or sums or unknown) or scorer.headroom == 1 or not scores.similarity:
         return scores
-    samples = (
-        reference.peak_samples(at_risk) if reference.peaks.keys() >= set(at_risk) else range(len(reference.samples))
-    )
+    unknown |= not reference.peaks.keys() >= set(at_risk)
+    samples = range(len(reference.samples)) if unknown else {*reference.peak_samples(at_risk), *sums}
     stressed = scorer.on(assignment, samples, scorer.headroom).outputs
     outputs = {
         name: score.model_copy(update={"cautious": min(score.cautious, stressed[name].lowest)})

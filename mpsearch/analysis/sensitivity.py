@@ -96,7 +96,7 @@ class Sensitivity:
 
     def _probe(self, positions: Array) -> float:
         moved = self.problem.legal(self.problem.model.mask(positions))
-        noise = self.screen.scorer.on(self.problem.move.alone(moved), self.screen.samples[:2]).noise
+        noise = self.screen.scorer.on(self.problem.move.alone(moved), self.screen.samples[:2], tf32=False).noise
         self.observe(moved, noise)
         self.progress.advance()
         return noise

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
+from mpsearch.cost.cards import Card, Kernels
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.measurement import Environment, Timing
@@ -43,6 +44,13 @@ class Platform(Protocol):
 
     @property
     def environment(self) -> Environment: ...
+
+    @property
+    def card(self) -> Card:
+        """The card that the cost model starts from."""
+
+    @property
+    def kernels(self) -> Kernels: ...
 
     def backends(self, model: Model, settings: RuntimeSettings, folder: Path, deadline: Deadline) -> Sequence[Backend]:
         """Returns a backend for each device, which the caller closes. Engine files go into `folder`."""

@@ -10,10 +10,11 @@ from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.nvidia import busy_percent, gpu_present
 from mpsearch.backends.onnxruntime.cpu import clashing_installs
 from mpsearch.backends.protocol import Platform
-from mpsearch.cost.cards import CARDS, find_card
+from mpsearch.cost.cards import CARDS, DEFAULT_CARD, card_in, find_card
 from mpsearch.records.errors import BackendUnavailableError, CandidateError, InputError, some
 from mpsearch.records.formats import FORMATS
 from mpsearch.records.manifest import BuildSettings
+from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
 
 RUNTIMES = {
@@ -25,11 +26,15 @@ RTX_RUNTIME = "mpsearch.backends.tensorrt.build:RtxRuntime"
 log = logging.getLogger(__name__)
 
 
-def select_platform(options: Options, plugins: Sequence[str] = ()) -> Platform:
-    """A backend asked for by name never falls back, and a GPU that does not work never turns into an estimate."""
-    card = find_card(options.gpu)
+def select_platform(options: Options, plugins: Sequence[str] = (), recorded: Environment | None = None) -> Platform:
+    """A backend asked for by name never falls back, and a GPU that does not work never turns into an estimate.
+
+    Emulation is for the card of an earlier search that is `recorded`, unless the options name one.
+    """
+    card = (None if options.gpu or not recorded else card_in(recorded.gpu)) or find_card(options.gpu)
+    emulates = options.backend == "emulate" or (options.backend == "auto" and not gpu_present())
     for precision in options.precisions:
-        if precision not in card.tflops:
+        if emulates and precision not in card.tflops:
             others = some(other.name for other in CARDS if precision in other.tflops)
             raise InputError(
                 f"The {card.name} has no {precision.name}. Search without it, or for a card that has: {others}."
@@ -38,7 +43,7 @@ def select_platform(options: Options, plugins: Sequence[str] = ()) -> Platform:
             raise InputError(f"The {options.backend} backend has no {precision.name}. Choose another --backend.")
     if clash := clashing_installs():
         log.warning(clash)
-    if options.backend == "emulate" or (options.backend == "auto" and not gpu_present()):
+    if emulates:
         why = "" if options.backend == "emulate" else ", because this machine has no NVIDIA GPU"
         log.info("Backend: emulate%s. QPS is estimated for %s (--gpu), and similarity is emulated.", why, card.name)
         if len(options.devices) > 1:
@@ -83,4 +88,10 @@ def _probe(name: str, options: Options, plugins: Sequence[str]) -> EnginePlatfor
             raise InputError(
                 f"The {names.pop()} (compute capability {capability}) has no {precision.name}. Search without it."
             )
-    return EnginePlatform(environments[0], specs)
+    listed = card_in(environments[0].gpu) or (find_card(options.gpu) if options.gpu else None)
+    if listed is None and environments[0].compute_capability:
+        log.info(
+            "There are no figures for this card, so the search starts from an %s's. --gpu names a nearer one.",
+            DEFAULT_CARD,
+        )
+    return EnginePlatform(environments[0], specs, listed or find_card(DEFAULT_CARD))

@@ -25,6 +25,7 @@ def debug(
     find_all: Annotated[bool, flag(SEARCH, "Go on past the first fault.", None, "--all")] = False,
     manifest: Annotated[Path | None, flag(SEARCH, "Debug this assignment, not all-FP16.", "FILE")] = None,
     precision: Annotated[str, flag(SEARCH, "Default: fp16. fp32 debugs the engine itself.", "P")] = "fp16",
+    accumulate: Annotated[str | None, flag(SEARCH, "fp32 gives every layer an FP32 accumulator.", "A")] = None,
     fp32: flags.Fp32 = None,
     saturate: Annotated[
         bool, flag(SEARCH, "Clamp constants to the FP16 range, as a search does.", None, "--saturate")
@@ -50,6 +51,7 @@ def debug(
     output_floor: flags.OutputFloor = None,
     ignore_output: flags.IgnoreOutput = None,
     backend: flags.Backend = None,
+    gpu: flags.Gpu = None,
     devices: flags.Devices = None,
     workspace: flags.Workspace = None,
     optimization_level: flags.OptimizationLevel = None,

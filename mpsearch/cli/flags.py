@@ -49,6 +49,9 @@ IgnoreOutput = Annotated[Words, flag(SIMILARITY, "An output that does not count.
 Fp32 = Annotated[
     Words, flag(SEARCH, "Pin nodes to FP32: a name, glob, op type or range (200:500). Repeatable.", "NODES")
 ]
+Accumulate = Annotated[
+    str | None, flag(SEARCH, "auto (default): FP32 accumulators where needed. fp32: everywhere. fp16: nowhere.", "A")
+]
 Backend = Annotated[str | None, flag(BACKEND, "auto (default), tensorrt, cuda, webgpu or emulate.", "B")]
 Gpu = Annotated[str | None, flag(BACKEND, "The card that emulate estimates for. Default: L4.", "CARD")]
 Devices = Annotated[str | None, flag(BACKEND, "The GPUs to use, as 0,1,2. Default: 0.", "LIST")]

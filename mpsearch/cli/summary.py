@@ -6,12 +6,11 @@ import typer
 
 from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
 from mpsearch.records.errors import some
-from mpsearch.records.formats import PRECISIONS, label
+from mpsearch.records.formats import label
 from mpsearch.workspace.publish import SearchResult
 
 _MOST_POINTS = 8
 _MOST_PATTERNS = 8
-_BASELINES = {"fp32": "FP32", "all-fp16": "all-FP16"}
 
 
 def finish(screen: Terminal, result: SearchResult, interrupted: bool = False, command: str | None = None) -> None:
@@ -61,16 +60,17 @@ def finish(screen: Terminal, result: SearchResult, interrupted: bool = False, co
 def _show_front(screen: Terminal, result: SearchResult) -> None:
     outcome, trials = result.manifest.result, result.trials
     speed = "qps" if outcome.objective == "qps" else "fp16_share"
+    baselines = {"fp32": outcome.baseline, "all-fp16": "all-FP16"}
     front = result.front["trial"].tolist()
     thinned = front[:: -(-len(front) // _MOST_POINTS)]
-    shown = trials[trials["trial"].isin(thinned) | trials["chosen"] | trials["origin"].isin(_BASELINES)]
+    shown = trials[trials["trial"].isin(thinned) | trials["chosen"] | trials["origin"].isin(baselines)]
     formats = "+".join(precision.name for precision in outcome.format_shares)
     table = make_table(
         ">trial", f">QPS\n{outcome.qps_source}", f">similarity\n{outcome.similarity_source}",
         f">{formats}\nmult-adds", f">{formats}\nactivations", ">FP32\nlayers", "",
     )  # fmt: skip
     for row in shown.sort_values(speed, ascending=False).to_dict("records"):
-        notes = [_BASELINES.get(row["origin"]), "chosen" * row["chosen"]]
+        notes = [baselines.get(row["origin"]), "chosen" * row["chosen"]]
         if not row["qualifies"]:
             notes.append(row["objection"])
         table.add_row(
@@ -90,9 +90,11 @@ def _show_front(screen: Terminal, result: SearchResult) -> None:
 
 def _show_fp32(screen: Terminal, result: SearchResult) -> None:
     patterns, shown = result.patterns, None
-    for pattern in sorted(patterns[:_MOST_PATTERNS], key=lambda pattern: PRECISIONS.index(pattern.layers[0].precision)):
-        if shown is not (shown := pattern.layers[0].precision):
-            screen.say("", f"Kept in {shown.name}:")
+    for pattern in sorted(
+        patterns[:_MOST_PATTERNS], key=lambda pattern: (pattern.precision != "FP32", pattern.precision)
+    ):
+        if shown != (shown := pattern.precision):
+            screen.say("", f"Kept in {shown}:")
         count = f"{len(pattern.layers)} layers, " if len(pattern.layers) > 1 else ""
         screen.say(f"  {pattern.name} ({count}{some(pattern.op_types.split(', '), 6)})")
         screen.say(f"    {pattern.reason}", style="dim")

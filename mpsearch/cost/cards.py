@@ -4,8 +4,33 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mpsearch.model.sums import Product, Reduction
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import BF16, FP16, FP32, Precision
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a backend's kernels do inside. None stands for an FP32 accumulator."""
+
+    products_per_step: int | None = None
+    """An FP16 product rounds its running sum to FP16 once for so many terms."""
+    terms_per_step: int | None = None
+    """The same for an FP16 reduction."""
+    tf32: bool = False
+    fuses_wide: bool = True
+    """Whether a product with an FP32 accumulator is still one FP16 kernel."""
+
+    def steps_of(self, total: Product | Reduction) -> int | None:
+        return self.products_per_step if isinstance(total, Product) else self.terms_per_step
+
+
+KERNELS = {
+    # It picks accumulators by speed, and tensor cores add 16 products at once. For reductions this is an assumption.
+    "tensorrt": Kernels(16, 16, tf32=True),
+    "cuda": Kernels(tf32=True, fuses_wide=False),
+    "webgpu": Kernels(1, 16, fuses_wide=False),
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +42,8 @@ class Card:
     """The rate of each format that it has. A narrow one's is on tensor cores with FP32 accumulation, if it has them."""
     tf32_tflops: float | None
     gigabytes_per_second: float
+    fp16_accumulator_gain: float = 1.0
+    """How much higher the FP16 rate is with an FP16 accumulator."""
     arithmetic_efficiency: float = 0.6
     memory_efficiency: float = 0.8
     launch_seconds: float = 2e-6
@@ -32,13 +59,14 @@ CARDS = (
     Card("A100", {FP32: 19.5, FP16: 312, BF16: 312}, 156, 2039),  # SXM, 80 GB
     Card("H100", {FP32: 67, FP16: 989.5, BF16: 989.5}, 494.5, 3350),  # SXM
     Card("GTX 1080 Ti", {FP32: 11.3, FP16: 0.177}, None, 484),  # FP16 runs at 1/64 of the FP32 rate
-    Card("RTX 2080 Ti", {FP32: 13.4, FP16: 53.8}, None, 616),
-    Card("RTX 3090", {FP32: 35.6, FP16: 71, BF16: 71}, 35.6, 936),
-    Card("RTX 4090", {FP32: 82.6, FP16: 165.2, BF16: 165.2}, 82.6, 1008),
+    Card("RTX 2080 Ti", {FP32: 13.4, FP16: 53.8}, None, 616, fp16_accumulator_gain=2),
+    Card("RTX 3090", {FP32: 35.6, FP16: 71, BF16: 71}, 35.6, 936, fp16_accumulator_gain=2),
+    Card("RTX 4090", {FP32: 82.6, FP16: 165.2, BF16: 165.2}, 82.6, 1008, fp16_accumulator_gain=2),
     # The 64 GB module. TF32 is taken as half of FP16, as on all Ampere.
     Card("Jetson AGX Orin", {FP32: 5.3, FP16: 42.5, BF16: 42.5}, 21.3, 204.8),
 )
 DEFAULT_CARD = "L4"
+TF32_CAPABILITY = 8.0
 
 
 def find_card(name: str | None) -> Card:
@@ -51,3 +79,9 @@ def find_card(name: str | None) -> Card:
         if plain(card.name) == plain(name or DEFAULT_CARD):
             return card
     raise InputError(f"--gpu: no figures for '{name}'. Choose the nearest of {', '.join(card.name for card in CARDS)}.")
+
+
+def card_in(device: str | None) -> Card | None:
+    """Returns the card that a device's full name stands for, such as "NVIDIA A100-SXM4-80GB", if it is listed."""
+    words = f" {re.sub('[-_]', ' ', device or '').lower()} "
+    return next((card for card in CARDS if f" {card.name.lower().removeprefix('jetson agx ')} " in words), None)

@@ -57,6 +57,8 @@ class Prices:
     """A row per format and a column per node."""
     cast: Floats
     """The price of a Cast of each of the lowering's activations."""
+    wide: Floats
+    """What an FP32 accumulator adds to the price of each narrow node."""
     overhead: float = 0.0
 
     def total(self, assignment: Assignment) -> float:
@@ -74,11 +76,12 @@ class Prices:
         needs_fp32 = np.bincount(tensors[nodes == FIXED], minlength=count) > 0
         before = self._of_nodes(move.base)
         base_casts = lowering.lower(move.base).copies[:count].sum(axis=1) @ self.cast
-        after = np.where(move.base.narrowed, before, self.nodes[PRECISIONS.index(move.target)])
+        after = np.where(move.base.narrowed, before, self.nodes[PRECISIONS.index(move.target)] + self.wide * move.wide)
         return MoveCost(before, after, deciders.sign(), needs_fp32, self.cast, self.overhead + base_casts)
 
     def _of_nodes(self, assignment: Assignment) -> Floats:
-        return np.take_along_axis(self.nodes, assignment.array[None], 0).ravel()
+        prices: Floats = np.take_along_axis(self.nodes, assignment.array[None], 0).ravel() + self.wide * assignment.wide
+        return prices
 
 
 def share_prices(lowering: Lowering, work: Work) -> Prices:
@@ -87,4 +90,5 @@ def share_prices(lowering: Lowering, work: Work) -> Prices:
     multiply_adds = work.multiply_adds / work.multiply_adds.sum() if work.multiply_adds.any() else activations
     nodes = np.zeros((len(PRECISIONS), len(activations)))
     nodes[0] = fp32 = (activations + multiply_adds) / 2 * ~work.already_fp16
-    return Prices(lowering, nodes, np.full(len(lowering.activations), 1e-3 * fp32[fp32 > 0].min(initial=1)))
+    little = 1e-3 * fp32[fp32 > 0].min(initial=1)
+    return Prices(lowering, nodes, np.full(len(lowering.activations), little), np.minimum(little, fp32 / 2))

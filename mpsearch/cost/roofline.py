@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from mpsearch.cost.cards import Card
+from mpsearch.cost.cards import Card, Kernels
 from mpsearch.cost.prices import Prices
 from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
-from mpsearch.records.formats import FORMATS, FP32, PRECISIONS, Precision
+from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, Precision
 from mpsearch.rewrite.lowering import Lowering
 
+_WIDE_OVERHEAD = 1.02
+"""A TensorRT user measured 1 to 3% more time for FP32 accumulators."""
 _FUSES = {
     Kind.HEAVY: {Kind.POINTWISE},
     Kind.POINTWISE: {Kind.POINTWISE, Kind.REDUCE},
@@ -36,20 +38,20 @@ def fused_tensors(model: Model) -> set[str]:
     return fused
 
 
-def roofline(model: Model, work: Work, card: Card, tf32: bool) -> Prices:
+def roofline(model: Model, work: Work, card: Card, kernels: Kernels) -> Prices:
     """Each kernel takes a launch, plus the longer of its arithmetic and its memory traffic.
 
     A Cast is a kernel of its own, unless a pointwise or reducing kernel beside it can absorb it. One that
     falls inside the epilogue of a matrix multiplication splits that kernel in two.
     """
     fused, bandwidth = fused_tensors(model), card.gigabytes_per_second * 1e9 * card.memory_efficiency
-    matrix_rates = {**card.tflops, FP32: (tf32 and card.tf32_tflops) or card.tflops[FP32]}
+    matrix_rates = {**card.tflops, FP32: (kernels.tf32 and card.tf32_tflops) or card.tflops[FP32]}
 
     def size(name: str, precision: Precision) -> float:
         width = model.element_size(name) if precision is FP32 else FORMATS[precision].dtype.itemsize
         return 0 if not name or name in fused else float(work.elements(name) * width)
 
-    def seconds(node: Node, precision: Precision) -> float:
+    def seconds(node: Node, precision: Precision, wide: bool = False) -> float:
         if node.kind is Kind.VIEW or not node.is_layer or node.op_type in ("If", "Loop", "Scan"):
             return 0.0
         written = sum(
@@ -61,6 +63,7 @@ def roofline(model: Model, work: Work, card: Card, tf32: bool) -> Prices:
         traffic = written + sum(min(read, written) if picks else read for read in reads.values())
         precision = node.fixed or precision
         matrix = 2 * work.multiply_adds[node.position] / matrix_rates[precision]
+        matrix /= card.fp16_accumulator_gain if precision is FP16 and kernels.products_per_step and not wide else 1
         vector_rate = min(card.tflops[FP32], card.tflops[precision])
         vector = work.activations[node.position] / vector_rate * (node.kind is not Kind.OTHER)
         calls = work.calls[node.position]
@@ -87,7 +90,16 @@ def roofline(model: Model, work: Work, card: Card, tf32: bool) -> Prices:
             return float(calls * 2 * elements / bandwidth)
         return float(calls * (card.launch_seconds + 6 * elements / bandwidth))
 
+    def wide_seconds(node: Node) -> float:
+        if kernels.fuses_wide:
+            return _WIDE_OVERHEAD * seconds(node, FP16, wide=True)
+        cast = [name for name in (*node.reads, *node.writes) if model.is_float(name) and name not in model.constants]
+        traffic = 6 * sum(map(work.elements, cast)) / bandwidth
+        return float(seconds(node, FP32) + work.calls[node.position] * (len(cast) * card.launch_seconds + traffic))
+
     # A format that the card lacks is never searched, and is priced as FP32.
     nodes = np.array([[seconds(node, p if p in card.tflops else FP32) for node in model.nodes] for p in PRECISIONS])
     lowering = Lowering(model)
-    return Prices(lowering, nodes, np.fromiter(map(cast_seconds, lowering.activations), float), card.launch_seconds)
+    wide = [wide_seconds(node) - seconds(node, FP16) if model.can_widen[node.position] else 0 for node in model.nodes]
+    casts = np.fromiter(map(cast_seconds, lowering.activations), float)
+    return Prices(lowering, nodes, casts, np.array(wide, float), card.launch_seconds)

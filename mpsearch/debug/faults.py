@@ -10,7 +10,7 @@ from mpsearch.analysis.bisection import descend
 from mpsearch.analysis.groups import label_components
 from mpsearch.analysis.reference import inner_tensors
 from mpsearch.analysis.sensitivity import find_underflows, underflow_limit
-from mpsearch.debug.comparator import Comparator
+from mpsearch.debug.comparator import CaseResult, Comparator
 from mpsearch.debug.locate import Located, Locator
 from mpsearch.model.magnitudes import peak
 from mpsearch.records.assignment import Assignment
@@ -59,11 +59,22 @@ def diagnose(comparator: Comparator, located: Located, assignment: Assignment, t
         )
     size = len(model.nodes)
     culprits = narrow & ~descend(passes, model.mask(), narrow, np.arange(size), np.ones(size), _MOST_STEPS)
+    if (sums := culprits & model.can_widen & ~assignment.wide).any():
+        widened = assignment.with_wide(assignment.wide | sums)
+        if not comparator.attempt(located.case, widened).fails:
+            return _of_accumulators(sums, outcome, effect)
     touched = [name for name, nodes in model.touching.items() if culprits[nodes].any()]
     precision = (assignment.only(culprits).precisions or assignment.precisions)[0]
     return _of_range(comparator, culprits, touched, assignment, precision, tensors, effect) or _of_rounding(
         comparator, located, culprits, touched, precision, tensors, effect
     )
+
+
+def _of_accumulators(sums: Mask, outcome: CaseResult, effect: str) -> Diagnosis:
+    advice = "Give these nodes an FP32 accumulator, as `mpsearch optimize` does. Their operands can stay FP16."
+    if any(is_float(values.dtype) and not np.isfinite(values).all() for values in outcome.actual.values()):
+        return Diagnosis("overflow", sums, f"The running sum overflows inside the kernel: {effect}.", advice)
+    return Diagnosis("rounding", sums, f"The running sum is rounded to FP16 at every step: {effect}.", advice)
 
 
 def _quoted(names: Sequence[str]) -> str:
@@ -105,7 +116,8 @@ def _of_range(
     wide = [name for name in touched if name in outside and peak(model.constants[name]) > form.largest]
     # If clamping the constant is enough, the large activations are only copies of it.
     if wide and (
-        not overflowing or (not assignment.saturate and comparator.passes(Assignment(assignment.only(chain).codes)))
+        not overflowing
+        or (not assignment.saturate and comparator.passes(replace(assignment.only(chain), saturate=True)))
     ):
         text = f"The constant '{wide[0]}' {outside[wide[0]]}. {effect}."
         advice = (

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
@@ -32,7 +33,9 @@ class Case:
         codes = (
             assignment.codes[whole.by_name[n.name].position] if n.name in whole.by_name else 0 for n in self.model.nodes
         )
-        return Assignment(bytes(codes), assignment.saturate).only(self.model.flexible)
+        wide = {whole.nodes[position].name for position in np.flatnonzero(assignment.wide)}
+        own = Assignment(bytes(codes), assignment.saturate).only(self.model.flexible)
+        return own.with_wide(self.model.mask(node.position for node in self.model.nodes if node.name in wide))
 
 
 class Cutter:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Manifest(Record):
     """The precision of every layer of one model, with the evidence for it."""
 
-    format_version: Literal[1, 2] = Field(1, description="2 only if a layer is neither FP32 nor FP16.")
+    format_version: Literal[1, 2] = Field(1, description="2 only if a layer is BF16 or has an FP32 accumulator.")
     model: ModelIdentity
     result: Outcome
     data: DataIdentity
@@ -95,7 +95,9 @@ class Fingerprint(Record):
 
     @classmethod
     def of(cls, engine: Path, model_sha256: str, manifest: Manifest, environment: Environment) -> Self:
-        precisions = sorted([layer.name, layer.precision] for layer in manifest.layers)
+        precisions = sorted(
+            [layer.name, layer.precision, *filter(None, [layer.accumulator])] for layer in manifest.layers
+        )
         return cls(
             engine_sha256=file_digest(engine),
             model_sha256=model_sha256,

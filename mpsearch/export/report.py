@@ -132,7 +132,7 @@ def front_chart(manifest: Manifest, choice: Choice, points: Sequence[Point], goa
     traces = [
         trace("other trials", [point for point in points if point not in front], color=_GREY, size=6),
         trace("front", front, "lines+markers", color=COLOURS[FP16], size=8),
-        trace("FP32", [find_origin(points, "fp32")], color=COLOURS[FP32], size=13, symbol="square"),
+        trace(result.baseline, [find_origin(points, "fp32")], color=COLOURS[FP32], size=13, symbol="square"),
         trace("all-FP16", [find_origin(points, "all-fp16")], color=_RED, size=13, symbol="x"),
         trace("chosen", [choice.point], color="#1a9850", size=19, symbol="star"),
         _line(f"floor {goals.min_similarity:g}", [min(speeds), max(speeds)], [floor] * 2, _RED),

@@ -67,7 +67,11 @@ def trial_rows(points: Iterable[Point], choice: Choice, goals: Goals) -> list[di
 
 
 def layer_rows(manifest: Manifest) -> list[dict[str, Any]]:
-    return [layer.model_dump(mode="json", exclude={"generated_name"}) for layer in manifest.layers]
+    """The accumulator comes last, so that the columns of earlier releases keep their places."""
+    return [
+        layer.model_dump(mode="json", exclude={"generated_name", "accumulator"}) | {"accumulator": layer.accumulator}
+        for layer in manifest.layers
+    ]
 
 
 def to_csv(rows: Sequence[Mapping[str, Any]]) -> str:

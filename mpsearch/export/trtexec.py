@@ -32,11 +32,13 @@ def strongly_typed(manifest: Manifest, mixed: str) -> Arguments:
 def weakly_typed(manifest: Manifest, original: str) -> Arguments:
     """Returns the arguments for trtexec 8.4 to 10.x, which ignores a layer name that it does not find."""
     words, problems = _build_words(manifest.build)
-    kept = [layer for layer in manifest.layers if layer.precision is not FP16]
+    kept = [layer for layer in manifest.layers if layer.precision is not FP16 or layer.accumulator]
     problems += [f"layer '{layer.name}' must be FP32, but {why}" for layer in kept if (why := _unwritable(layer))]
     clamped = some(manifest.saturated_constants)
     cautions = [f"mixed.onnx clamps {clamped}; a weakly typed build rounds by its own rule"] if clamped else []
-    if others := label(*dict.fromkeys(layer.precision for layer in kept)):
+    if any(layer.accumulator for layer in kept):
+        cautions.append("layers with an FP32 accumulator are given as FP32 here, so the manifest's QPS does not hold")
+    if others := label(*dict.fromkeys(layer.precision for layer in kept if layer.precision is not FP16)):
         cautions.append(f"the {others} layers are given as FP32 here, so the manifest's QPS does not hold")
     head = [f"--onnx={original}"]
     if len(kept) < len(manifest.layers):

@@ -9,8 +9,9 @@ import numpy as np
 from mpsearch.export.manifest import Manifest
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import opsets
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import some
-from mpsearch.records.formats import FP32, PRECISIONS, Precision, label
+from mpsearch.records.formats import FP16, FP32, PRECISIONS, Precision, label
 from mpsearch.records.manifest import Layer
 from mpsearch.records.measurement import Choice, Goals, Point, find_origin
 from mpsearch.records.reasons import Cause, Reason
@@ -27,6 +28,7 @@ EARLIER_RELEASE = (
 _NO_FAULT = {
     *(Cause.NO_GAIN, Cause.CASTS_COST_MORE, Cause.FALLBACK, Cause.UNTRIED, Cause.UNQUALIFIED, Cause.STOPPED),
     *(Cause.FAILED_ON_ENGINE, Cause.FAILED_EMULATION, Cause.NOT_CHOSEN, Cause.PINNED),
+    *(Cause.WIDE_ON_REQUEST, Cause.WIDE_IN_TRIAL),
 }
 
 
@@ -36,22 +38,26 @@ def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals:
     speed = f"{result.qps or 0:,.1f} QPS ({manifest.environment.speed_label()})"
     similarity = f"similarity {result.similarity:.6g} ({result.similarity_source})"
     start = "Do not ship this: it fails on --validate-data. " if rejected else ""
-    formats = label(*result.format_shares)
+    formats, baseline = label(*result.format_shares), result.baseline
     if choice.buys_nothing:
         start += f"{formats} buys nothing for this model on this device"
-        return f"{start}, so the answer is FP32: {speed}, {similarity}."
+        return f"{start}, so the answer is {baseline}: {speed}, {similarity}."
     if choice.point.origin == "fp32":
         faster = faster_than(choice.point, points, goals)
         why = ""
         if faster and not any(point.qualifies(goals) for point in faster):
             gain = "is faster" if goals.objective == "qps" else "was tried"
             why = f" {formats} {gain}, but no such trial qualifies{_all_fp16(points, goals)}."
-        return f"{start}The answer is FP32: {speed}, {similarity}.{why}"
+        return f"{start}The answer is {baseline}: {speed}, {similarity}.{why}"
     kept = sum(layer.precision is FP32 for layer in manifest.layers)
-    ratio = f", {result.qps / result.fp32.qps:.2f}x FP32," if result.qps and result.fp32 and result.fp32.qps else ""
+    ratio = (
+        f", {result.qps / result.fp32.qps:.2f}x {baseline}," if result.qps and result.fp32 and result.fp32.qps else ""
+    )
     first, *others = result.format_shares.items()
     work = f"{first[1].multiply_adds:.1%} of the multiply-adds in {first[0].name}"
     work += "".join(f" and {shares.multiply_adds:.1%} in {precision.name}" for precision, shares in others)
+    if wide := sum(bool(layer.accumulator) for layer in manifest.layers):
+        work += f" (with {wide:,} FP32 accumulator{'s' * (wide > 1)})"
     return (
         f"{start}With {kept:,} of {len(manifest.layers):,} layers in FP32 and {work}, "
         f"the model gives {speed}{ratio} at {similarity}{_all_fp16(points, goals)}."
@@ -69,8 +75,20 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
     result = manifest.result
     if result.variants and choice.point.qualifies(goals):
         yield f"It also holds on samples derived from yours: {'; '.join(result.variants)}."
+    if (worst := result.worst_case_similarity) is not None and worst >= result.min_similarity:
+        yield f"If TensorRT gives its convolutions FP16 accumulators, the similarity is {worst:.6g} (emulated)."
     if result.built:
         yield f"{result.builder} builds it."
+
+
+def convolution_warning(count: int, worst_case: float | None) -> str:
+    effect = "That was not emulated for this trial."
+    if worst_case is not None:
+        effect = f"The similarity would then fall to {worst_case:.6g} (emulated)."
+    return (
+        f"TensorRT may give {count:,} FP16 convolution{'s' * (count > 1)} an FP16 accumulator. {effect} "
+        "Run `mpsearch verify` on the card."
+    )
 
 
 def exclusions(choice: Choice, points: Sequence[Point], goals: Goals) -> Iterator[str]:
@@ -142,6 +160,18 @@ def explain_layers(
     return {node.position: node.lock or held.get(node.position) or reasons[node.position] for node in kept}
 
 
+def explain_accumulators(assignment: Assignment, findings: Findings | None, asked: bool) -> dict[int, Reason]:
+    """Returns the reason for each FP32 accumulator, by position. `asked` says that --accumulate was given."""
+    found, other = findings.wide if findings else {}, Cause.WIDE_ON_REQUEST() if asked else Cause.WIDE_IN_TRIAL()
+    reasons = {}
+    for position in np.flatnonzero(assignment.wide).tolist():
+        precision = PRECISIONS[assignment.codes[position]]
+        reasons[position] = (
+            found.get(position, other) if precision is FP16 else Cause.WIDE_BY_FORMAT(format=precision.name)
+        )
+    return reasons
+
+
 def _from_findings(findings: Findings | None, choice: Choice) -> dict[int, Reason]:
     if findings is None:
         return {}
@@ -176,6 +206,11 @@ class Pattern:
     layers: tuple[Layer, ...]
 
     @property
+    def precision(self) -> str:
+        first = self.layers[0]
+        return first.precision.name + " with an FP32 accumulator" * bool(first.accumulator)
+
+    @property
     def op_types(self) -> str:
         return ", ".join(dict.fromkeys(layer.op_type for layer in self.layers))
 
@@ -192,7 +227,7 @@ def find_patterns(model: Model, manifest: Manifest, reasons: Mapping[int, Reason
         if reason := reasons.get(model.by_name[layer.name].position):
             cause = Cause.OVERFLOW if reason.cause is Cause.NEAR_OVERFLOW else reason.cause
             block = _numberless(layer.name.rpartition("/")[0])
-            if cause in (*_NO_FAULT, Cause.DECISION, Cause.UNSEEN_DECISION):
+            if cause in (*_NO_FAULT, Cause.WIDE_FOR_ROUNDING, Cause.DECISION, Cause.UNSEEN_DECISION):
                 block = ""
             elif cause in (Cause.BUILD, Cause.RECORDED):
                 block = _numberless(reason.text)

@@ -37,7 +37,7 @@ from mpsearch.workspace.recorded import recorded_metric, with_recorded_build
 
 Mode = Literal["model", "quick", "linear"]
 _REPRODUCING_OPTIONS = (
-    *("backend", "metric", "min_similarity", "threshold", "rtol", "atol", "fp32"),
+    *("backend", "metric", "min_similarity", "threshold", "rtol", "atol", "fp32", "accumulate", "gpu"),
     *("tf32", "workspace", "optimization_level", "plugins", "custom_ops"),
 )
 log = logging.getLogger(__name__)
@@ -84,9 +84,7 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         options = options.model_copy(update={"metric": "allclose", "min_similarity": 1 - (request.ntol or 0)})
     manifest = Manifest.load(request.manifest) if request.manifest else None
     model, assignment, options = _subject(path, options, request, manifest)
-    inputs = load_inputs(
-        model, options.model_copy(update={"precisions": assignment.precisions}), manifest.build if manifest else None
-    )
+    inputs = load_inputs(model, options.model_copy(update={"precisions": assignment.precisions}), manifest)
     environment = inputs.platform.environment
     on_cpu = open_cpu(model, options.custom_ops)
     seen = Observer(model, on_cpu, True, options.custom_ops).observe(
@@ -134,6 +132,8 @@ def _subject(
     else:
         model = load_model(path)
         assignment = Assignment.of(model.supporting(request.precision), request.saturate, request.precision)
+    if options.accumulate != "auto":
+        assignment = assignment.with_wide(model.can_widen & (options.accumulate == "fp32"))
     pinned, _ = resolve_pins(model, options.fp32, ())
     return model, assignment.only(~pinned), options
 
@@ -149,7 +149,9 @@ def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
         node.name for node in case.model.nodes if node.flexible and not assignment.where(precision)[node.position]
     )
     words = ["mpsearch", "debug", str(folder / "model.onnx"), "--data", str(folder / "inputs.npz"), "--mode", "model"]
-    words += flags(comparator.inner.model_copy(update={"fp32": pins}), _REPRODUCING_OPTIONS)
+    sums = assignment.where(precision) & case.model.can_widen
+    accumulate = "fp32" if sums.any() and assignment.wide[sums].all() else "auto"
+    words += flags(comparator.inner.model_copy(update={"fp32": pins, "accumulate": accumulate}), _REPRODUCING_OPTIONS)
     words += ["--precision", precision] * (precision is not FP16)
     saved = SavedFault(
         kind=diagnosis.kind,

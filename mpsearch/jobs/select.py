@@ -82,7 +82,7 @@ class _Validator:
             read_samples(options.validate_data, input_specs(model)), backend, description.build.shapes
         )
         recorded = options.model_copy(update={"backend": backend, "precisions": description.precisions})
-        self._platform = select_platform(recorded, description.build.plugins)
+        self._platform = select_platform(recorded, description.build.plugins, description.environment)
         self._settings = RuntimeSettings(description.build, options.custom_ops)
 
     def run(self, assignment: Assignment, source: OutputFolder, progress: Progress) -> FinalRun:

@@ -63,7 +63,8 @@ def verify(
         options = options.model_copy(update={"backend": "tensorrt"})
     comparer = Comparer(model.outputs, recorded_metric(manifest, options))
     samples = read_samples(options.data, input_specs(model))
-    platform = select_platform(options.model_copy(update={"precisions": assignment.precisions}), manifest.build.plugins)
+    wanted = options.model_copy(update={"precisions": assignment.precisions})
+    platform = select_platform(wanted, manifest.build.plugins, manifest.environment)
     if platform.environment.backend == "tensorrt" and not all(within(s, manifest.build.shapes) for s in samples):
         raise InputError("Some samples lie outside the manifest's min and max shapes, so the engine cannot run them.")
     settings = RuntimeSettings(manifest.build, options.custom_ops)

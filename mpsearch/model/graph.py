@@ -13,6 +13,7 @@ from onnx import TensorProto
 from mpsearch.model.kinds import Kind, kind_of
 from mpsearch.model.magnitudes import peak, range_problem
 from mpsearch.model.protos import find_schema, formals, opsets
+from mpsearch.model.sums import Product, Reduction, running_sum
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FORMATS, FP16, Array, Mask, Precision
 from mpsearch.records.reasons import Reason
@@ -114,6 +115,22 @@ class Model:
     @cached_property
     def flexible(self) -> Mask:
         return np.array([node.flexible for node in self.nodes], bool)
+
+    @cached_property
+    def sums(self) -> dict[int, Product | Reduction]:
+        """The running sum of each flexible node that has one, by position."""
+        weights = (self.constants.get(node.reads[1]) if len(node.reads) > 1 else None for node in self.nodes)
+        found = map(running_sum, self.nodes, (None if weight is None else weight.shape for weight in weights))
+        return {position: total for position, total in enumerate(found) if total}
+
+    @cached_property
+    def can_widen(self) -> Mask:
+        """The nodes whose accumulator can be chosen."""
+        return self.mask(position for position, total in self.sums.items() if total.can_widen)
+
+    def fixed_accumulators(self, assignment: Assignment) -> int:
+        """Counts the FP16 nodes whose accumulator cannot be chosen."""
+        return int((self.mask(self.sums) & ~self.can_widen & assignment.where(FP16)).sum())
 
     def supporting(self, precision: Precision) -> Mask:
         """Returns the flexible nodes whose schema, at the model's opset, allows this narrow format."""

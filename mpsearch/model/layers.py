@@ -55,11 +55,12 @@ def to_layers(model: Model, assignment: Assignment, reasons: Mapping[int, Reason
             name=node.name,
             op_type=node.op_type,
             precision=node.fixed or PRECISIONS[code],
+            accumulator="fp32" if wide else None,
             reason=reasons[node.position].text if node.position in reasons else None,
             generated_name=node.generated_name,
             float_output=all(model.is_float(name) for name in node.proto.output if name),
         )
-        for node, code in zip(model.nodes, assignment.codes, strict=True)
+        for node, code, wide in zip(model.nodes, assignment.codes, assignment.wide, strict=True)
         if node.is_layer
     )
 
@@ -80,10 +81,16 @@ def from_layers(model: Model, layers: Sequence[Layer]) -> Assignment:
                 why = node.lock or Cause.NO_SUCH_FORM(format=layer.precision.name, opset=opsets(model.proto).get(""))
                 raise InputError(f"Layer '{layer.name}' cannot be {layer.precision}: {why}. Set it to {usable}.")
             codes[node.position] = PRECISIONS.index(layer.precision)
+        if layer.accumulator and codes[node.position] and not model.can_widen[node.position]:
+            raise InputError(
+                f"Layer '{layer.name}' is a {node.op_type}, whose accumulator cannot be chosen. Remove that key."
+            )
         seen.add(layer.name)
     if missing := [node.name for node in model.nodes if node.flexible and node.name not in seen]:
         raise InputError(f"The manifest gives no precision for {some(missing)}. Restore the missing lines.")
-    return Assignment(bytes(codes))
+    return Assignment(bytes(codes)).with_wide(
+        model.mask(model.by_name[x.name].position for x in layers if x.accumulator)
+    )
 
 
 def describe_difference(model: Model, found: ModelIdentity, wanted: ModelIdentity, layers: Sequence[Layer]) -> str:

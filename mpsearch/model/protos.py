@@ -64,6 +64,10 @@ class Namer:
         self._taken.add(name)
         return name
 
+    def numbered(self) -> str:
+        """Returns a name for a value that nobody will look for."""
+        return self(f"#{len(self._taken)}")
+
 
 @functools.cache
 def _schema(op_type: str, domain: str, version: int) -> onnx.defs.OpSchema | None:

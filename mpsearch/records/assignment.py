@@ -1,13 +1,15 @@
-"""An assignment gives every node a format. A move changes some nodes of one from one format to another."""
+"""An assignment gives every node a format and an accumulator. A move takes some nodes of one to a narrower format."""
 
 import base64
 import hashlib
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mpsearch.records.formats import FP16, FP32, PRECISIONS, Array, Mask, Precision
+
+_WIDE = "wide"
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Assignment:
     """The code of each node's format. A node that has no choice counts as FP32."""
     saturate: bool = True
     """Whether constants are clamped to their format's range. Only the all-FP16 baseline does without."""
+    wide_flags: bytes = b""
+    """A byte per node for `wide`, or none at all if no node is."""
 
     @classmethod
     def of(cls, nodes: Mask, saturate: bool = True, precision: Precision = FP16) -> "Assignment":
@@ -31,6 +35,11 @@ class Assignment:
         return self.array.astype(bool)
 
     @property
+    def wide(self) -> Mask:
+        """The narrow nodes that have an FP32 accumulator."""
+        return np.frombuffer(self.wide_flags or bytes(len(self.codes)), bool)
+
+    @property
     def precisions(self) -> tuple[Precision, ...]:
         """The narrow formats that it uses."""
         return tuple(precision for code, precision in enumerate(PRECISIONS) if code and code in self.codes)
@@ -40,7 +49,13 @@ class Assignment:
         return nodes
 
     def with_precision(self, nodes: Mask, precision: Precision) -> "Assignment":
-        return Assignment(np.where(nodes, np.uint8(PRECISIONS.index(precision)), self.array).tobytes(), self.saturate)
+        codes = np.where(nodes, np.uint8(PRECISIONS.index(precision)), self.array).tobytes()
+        return Assignment(codes, self.saturate).with_wide(self.wide & ~nodes)
+
+    def with_wide(self, nodes: Mask) -> "Assignment":
+        """Gives an FP32 accumulator to the narrow ones among `nodes`, and to no others."""
+        wide = nodes & self.narrowed
+        return replace(self, wide_flags=wide.tobytes() if wide.any() else b"")
 
     def only(self, nodes: Mask) -> "Assignment":
         """Keeps the formats of `nodes`, and puts all others in FP32."""
@@ -53,7 +68,7 @@ class Assignment:
         return hashlib.sha256(packed + bytes([self.saturate])).hexdigest()[:16]
 
     def encode(self) -> str:
-        """Returns the form that studies store: the size, the rounding, and a bit per node for each narrow format."""
+        """Returns the form that studies store: the size, the rounding, and a bit per node for each field."""
         fields = (name + base64.b64encode(zlib.compress(bits)).decode() for name, bits in self._bits().items())
         return ":".join([str(len(self.codes)), "saturate" if self.saturate else "plain", *fields])
 
@@ -63,32 +78,40 @@ class Assignment:
         assignment = cls(bytes(int(size)), rounding == "saturate")
         for name, _, packed in (item.rpartition(" ") for item in fields):
             bits = np.frombuffer(zlib.decompress(base64.b64decode(packed)), np.uint8)
-            assignment = assignment.with_precision(np.unpackbits(bits, count=int(size)) > 0, Precision(name or FP16))
+            nodes = np.unpackbits(bits, count=int(size)) > 0
+            if name == _WIDE:
+                assignment = assignment.with_wide(nodes)
+            else:
+                assignment = assignment.with_precision(nodes, Precision(name or FP16))
         return assignment
 
     def _bits(self) -> dict[str, bytes]:
         """FP16 comes first, always and with no name, as version 1 of studies has it."""
         names = {FP16: ""} | {precision: f"{precision} " for precision in self.precisions if precision is not FP16}
-        return {name: np.packbits(self.where(precision)).tobytes() for precision, name in names.items()}
+        masks = {name: self.where(precision) for precision, name in names.items()}
+        masks |= {f"{_WIDE} ": self.wide} if self.wide_flags else {}
+        return {name: np.packbits(mask).tobytes() for name, mask in masks.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Move:
     """Each FP32 node of `base` either stays or moves to `target`. So a mask says all, and a search stays binary."""
 
     base: Assignment
     target: Precision
+    wide: Mask
+    """The nodes that keep an FP32 accumulator when they move."""
 
     def apply(self, moved: Mask) -> Assignment:
-        return self.base.with_precision(moved, self.target)
+        return self.base.with_precision(moved, self.target).with_wide(self.base.wide | (moved & self.wide))
 
     def alone(self, moved: Mask) -> Assignment:
         """Returns the moved nodes with all others in FP32, where no other fault can hide theirs."""
-        return Assignment.of(moved, precision=self.target)
+        return Assignment.of(moved, precision=self.target).with_wide(self.wide)
 
     def moved(self, assignment: Assignment) -> Mask:
         return assignment.where(self.target)
 
     def reaches(self, assignment: Assignment) -> bool:
         """Tells whether `assignment` differs from the base only by this move."""
-        return assignment.only(~self.moved(assignment)).codes == self.base.codes
+        return self.apply(self.moved(assignment)) == replace(assignment, saturate=True)

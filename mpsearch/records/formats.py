@@ -79,6 +79,15 @@ FORMATS = {
 PRECISIONS = tuple(FORMATS)
 """In arrays, a format's code is its place here. FP32 has the code 0, and the others are called narrow."""
 DEFAULT_PRECISIONS = (FP32, FP16)
+SPLITTER = 2.0**13 + 1
+"""With s = x * SPLITTER, s - (s - x) is x with the 10 mantissa bits of FP16 and TF32 (Veltkamp's splitting)."""
+
+
+def round_to_tf32(values: Array) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        scaled = values * np.float32(SPLITTER)
+        rounded: Array = np.where(np.isfinite(scaled), scaled - (scaled - values), values)
+    return rounded
 
 
 def precision_named(name: str) -> Precision:
@@ -97,6 +106,6 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)
 
 
-def format_version(precisions: Iterable[Precision]) -> Literal[1, 2]:
-    """Returns the lowest version of a manifest or a study that has these formats. Earlier releases read version 1."""
-    return 1 if set(precisions) <= set(DEFAULT_PRECISIONS) else 2
+def format_version(precisions: Iterable[Precision], wide: bool = False) -> Literal[1, 2]:
+    """Returns the lowest version of a manifest or a study that has these formats, and with `wide` FP32 accumulators."""
+    return 1 if set(precisions) <= set(DEFAULT_PRECISIONS) and not wide else 2

@@ -73,7 +73,8 @@ class Layer(Record):
     name: str
     op_type: str
     precision: Precision
-    reason: str | None = Field(None, description="Why the layer is not in the first narrow format searched.")
+    accumulator: Literal["fp32"] | None = Field(None, description="Set if a 16-bit layer keeps its sum in FP32.")
+    reason: str | None = Field(None, description="Why the layer is not wholly in the first narrow format searched.")
     generated_name: bool = Field(False, description="The original file has no node of exactly this name and place.")
     float_output: bool = Field(True, description="False if the layer reads floats and writes something else.")
 
@@ -124,12 +125,19 @@ class Outcome(Figures):
     latency_p50_ms: float | None = None
     latency_p99_ms: float | None = None
     validation_similarity: float | None = Field(None, description="On --validate-data; same source as similarity.")
+    tf32: bool = Field(False, description="Whether products in FP32 layers used TF32, in the FP32 baseline too.")
+    worst_case_similarity: float | None = Field(None, description="Emulated, if convolutions accumulate in FP16.")
     built: bool | None = Field(None, description="Whether TensorRT built the mixed model; null if it was not tried.")
     builder: str | None = Field(None, description="The TensorRT that was tried, with its version.")
     variants: tuple[str, ...] = Field((), description="The derived samples that were tried: corners and padding.")
     warnings: tuple[str, ...] = Field((), description="What was not checked, as the verdict says it.")
     fp32: Figures | None = None
     all_fp16: Figures | None = None
+
+    @property
+    def baseline(self) -> str:
+        """What to call the model with every layer in FP32."""
+        return "FP32 (TF32)" if self.tf32 else "FP32"
 
 
 class BuildSettings(Record):

@@ -24,6 +24,7 @@ from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, FP32, PRECISIONS,
 
 BackendName = Literal["auto", "tensorrt", "cuda", "webgpu", "emulate"]
 ObjectiveName = Literal["qps", "fp16-share"]
+Accumulate = Literal["auto", "fp32", "fp16"]
 
 
 def _as_list(value: Any) -> Any:
@@ -105,6 +106,7 @@ class Options(BaseModel):
     ignore_output: Words = ()
 
     precisions: Precisions = DEFAULT_PRECISIONS
+    accumulate: Accumulate = "auto"
     fp32: Words = ()
     fp16: Words = ()
     simplify: bool = False

@@ -47,6 +47,17 @@ class Cause(Enum):
     ROUNDING = (
         "rounding: {format} here adds an estimated relative error of {error:.2g}|; the hardest sample is one {sample}"
     )
+    SUM_OVERFLOW = (
+        "overflow: its running sum reaches {peak:.3g}, and FP16 holds {limit:g}, with a headroom of {headroom:g}"
+    )
+    # The layer is narrow, and its accumulator is FP32.
+    WIDE_FOR_RANGE = (
+        "accumulator: its running sum reaches {peak:.3g}, and FP16 holds {limit:g}, with a headroom of {headroom:g}"
+    )
+    WIDE_FOR_ROUNDING = "accumulator: with FP16 accumulators here, the model misses the floor or its margins"
+    WIDE_ON_REQUEST = "accumulator: FP32, as --accumulate asks"
+    WIDE_BY_FORMAT = "accumulator: {format} has too few bits for a running sum"
+    WIDE_IN_TRIAL = "accumulator: FP32 in the chosen trial"
     # The trials or the choice left it.
     NO_GAIN = "speed: {format} buys nothing on this device"
     CASTS_COST_MORE = "speed: by estimate, {format} here saves less than its Casts cost"

@@ -12,7 +12,7 @@ from mpsearch.records.reasons import Cause, Reason
 
 FaultKind = Literal["overflow", "underflow", "constant_range", "rounding", "fusion"]
 STUDY_FORMAT_VERSION = 2
-"""Only a study with other formats than FP32 and FP16 is of version 2."""
+"""Only a study with other formats than FP32 and FP16, or with FP32 accumulators, is of version 2."""
 METHOD, CURRENT_METHOD = "method", "2"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
 LIBRARY_CODE = "library code"
@@ -31,12 +31,22 @@ class Fault(Record):
         return Reason(Cause[self.kind.upper()], self.reason)
 
 
+class Widening(Record):
+    """Nodes that keep an FP32 accumulator when they move."""
+
+    nodes: tuple[int, ...]
+    cause: str
+    """The name of a `Cause`."""
+    reason: str
+
+
 class Findings(Record):
     """What localization found for one move."""
 
     precision: Precision = FP16
     """The format that the move leads to."""
     faults: tuple[Fault, ...]
+    widenings: tuple[Widening, ...] = ()
     in_range: PackedAssignment
     """The largest move that leaves every harmful value inside the range of the format."""
     fastest: PackedAssignment
@@ -53,6 +63,11 @@ class Findings(Record):
     """The floors that `answer` was found for."""
     complete: bool
     """False if time ran out; the next run then starts again."""
+
+    @property
+    def wide(self) -> dict[int, Reason]:
+        """The reason for each FP32 accumulator, by position."""
+        return {node: Reason(Cause[item.cause], item.reason) for item in self.widenings for node in item.nodes}
 
 
 class Profile(Record):
@@ -93,6 +108,8 @@ class Checks(Record):
     refusals: tuple[Refusal, ...] = ()
     validations: dict[int, Validation] = {}
     """The keys are trial numbers."""
+    worst_cases: dict[int, float] = {}
+    """By trial, the emulated similarity if convolutions accumulate in FP16."""
 
     def with_validation(self, trial: int, validation: Validation) -> "Checks":
         return self.model_copy(update={"validations": self.validations | {trial: validation}})
@@ -119,6 +136,7 @@ class FinalRun(Record):
     metrics: dict[str, dict[str, float]] = {}
     """The similarity on the search's samples, by output and metric."""
     validation: Validation | None = None
+    worst_case: float | None = None
     warnings: tuple[str, ...] = ()
     missed: tuple[str, ...] = ()
 
@@ -168,6 +186,8 @@ class Description(Record):
     held_causes: dict[int, str] = {}
     """The name of each one's `Cause`. Earlier releases stored none."""
     precisions: tuple[Precision, ...] = DEFAULT_PRECISIONS
+    tf32: bool = False
+    """Whether products in FP32 layers use TF32."""
     profile: Profile
     output_kinds: dict[str, OutputKind] = {}
     variants: tuple[str, ...] = ()

@@ -10,6 +10,7 @@ from mpsearch.model import weights
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import all_nodes, clone
 from mpsearch.records.assignment import Assignment
+from mpsearch.rewrite.accumulators import widen_accumulators
 from mpsearch.rewrite.casts import insert_casts, name_copies
 from mpsearch.rewrite.constants import convert_constants
 from mpsearch.rewrite.lowering import Lowering
@@ -27,6 +28,7 @@ def write_mixed(
     proto.graph.output.extend(helper.make_tensor_value_info(name, model.dtypes[name], None) for name in marks)
     values = convert_constants(proto.graph, model, plan, names, assignment.saturate)
     insert_casts(proto.graph, model, assignment, plan, names)
+    widen_accumulators(proto.graph, model, assignment)
     for node in all_nodes(proto.graph.node):
         if notes and (note := notes.get(node.name)):
             kept = [entry for entry in node.metadata_props if entry.key != REASON_KEY]

@@ -91,6 +91,9 @@ class Meter(Protocol):
 
     def build(self, assignment: Assignment) -> Engine: ...
 
+    def worst_case(self, assignment: Assignment) -> float | None:
+        """Returns the similarity if accumulators that cannot be chosen are FP16, where its scores leave that open."""
+
     def discard(self, assignments: Collection[Assignment]) -> None:
         """Frees what it keeps of these, which cannot win any more."""
 
@@ -137,7 +140,14 @@ class EmulatedMeter:
         ]
 
     def build(self, assignment: Assignment) -> Engine:
-        return EmulatedEngine(self.screen.scorer.emulator, assignment)
+        return EmulatedEngine(self.screen.scorer.emulator, assignment, self.screen.scorer.kernels.tf32)
+
+    def worst_case(self, assignment: Assignment) -> float | None:
+        scorer = self.screen.scorer
+        if not scorer.model.fixed_accumulators(assignment):
+            return None
+        run = partial(scorer.emulator.run, assignment, tf32=scorer.kernels.tf32, worst_case=True)
+        return score_run(run, scorer.reference, scorer.comparer, scorer.reference.labels.values()).similarity
 
     def discard(self, assignments: Collection[Assignment]) -> None:
         pass
@@ -176,6 +186,9 @@ class EngineMeter:
 
     def build(self, assignment: Assignment) -> Engine:
         return self.backend.build(assignment)
+
+    def worst_case(self, assignment: Assignment) -> None:
+        """The engine has shown what its kernels do."""
 
     def discard(self, assignments: Collection[Assignment]) -> None:
         self.backend.discard(assignments)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mpsearch.analysis.groups import connected_parts
-from mpsearch.analysis.problem import Problem
+from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import BF16, PRECISIONS, Mask, Precision
@@ -35,4 +35,5 @@ def next_problem(problem: Problem, target: Precision, findings: Findings, points
     made = set(PRECISIONS[: PRECISIONS.index(target)])
     front = pareto_front((point for point in points if made.issuperset(point.assignment.precisions)), problem.goals)
     base = front[0].assignment if front else findings.answer
-    return replace(problem, move=Move(base, target), offered=LATER_MOVES[target](problem.model, base, findings))
+    move = Move(base, target, always_wide(problem.model, target, problem.accumulate))
+    return replace(problem, move=move, offered=LATER_MOVES[target](problem.model, base, findings))

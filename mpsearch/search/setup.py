@@ -1,21 +1,22 @@
 """Prepares a search: checks what it is given, and then observes the FP32 model, its work, and what must stay FP32."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mpsearch.analysis.accumulators import overflow_reasons
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.observation import open_observer
-from mpsearch.analysis.problem import Problem
+from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes
 from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.protocol import Platform
 from mpsearch.backends.selection import select_platform
 from mpsearch.backends.tensorrt.refusals import refused_nodes
-from mpsearch.cost.cards import find_card
+from mpsearch.cost.cards import Kernels
 from mpsearch.cost.prices import Prices, share_prices
 from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
@@ -23,6 +24,7 @@ from mpsearch.data.samples import Samples, load_samples
 from mpsearch.export.manifest import Manifest
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
+from mpsearch.model.kinds import Kind
 from mpsearch.model.layers import from_layers
 from mpsearch.model.pins import resolve_pins
 from mpsearch.records.assignment import Assignment, Move
@@ -30,8 +32,8 @@ from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP16, FP32
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import Measurement, Origin, Scores, Timing
-from mpsearch.records.options import Options
-from mpsearch.records.reasons import Cause
+from mpsearch.records.options import Accumulate, Options
+from mpsearch.records.reasons import Cause, Reason
 from mpsearch.similarity.comparer import Comparer
 from mpsearch.system.progress import Deadline, Progress
 
@@ -48,8 +50,9 @@ class Inputs:
     options: Options
 
 
-def load_inputs(model: Model, options: Options, recorded: BuildSettings | None = None) -> Inputs:
-    """`recorded` holds a manifest's shapes, which count where the options give none."""
+def load_inputs(model: Model, options: Options, manifest: Manifest | None = None) -> Inputs:
+    """The shapes and the card of a `manifest` count where the options give none."""
+    recorded = manifest.build if manifest else None
     comparer, specs = Comparer(model.outputs, options), input_specs(model)
     samples = load_samples(specs, options, recorded.shapes if recorded else None)
     build = BuildSettings(
@@ -59,7 +62,7 @@ def load_inputs(model: Model, options: Options, recorded: BuildSettings | None =
         plugins=tuple(map(str, options.plugins)),
         **options.model_dump(include={"tf32", "workspace", "optimization_level", "include_transfers"}),
     )
-    platform = select_platform(options, build.plugins)
+    platform = select_platform(options, build.plugins, manifest.environment if manifest else None)
     return Inputs(model, samples, comparer, platform, RuntimeSettings(build, options.custom_ops), options)
 
 
@@ -71,6 +74,7 @@ class Setup:
     comparer: Comparer
     """It knows what the outputs are."""
     seconds: Prices
+    kernels: Kernels
     reference: Reference
     validation: Reference | None
     screen: Screen | None
@@ -101,7 +105,8 @@ def require_something_to_search(model: Model) -> None:
         raise InputError(f"{model.path} has no FP32 node that can run in FP16, so there is nothing to search.")
 
 
-def observe(inputs: Inputs, deadline: Deadline, progress: Progress) -> Setup:
+def observe(inputs: Inputs, deadline: Deadline, progress: Progress, tf32: bool | None = None) -> Setup:
+    """`tf32` is the setting of the study that the search goes on in, if there is one."""
     model, samples, options = inputs.model, inputs.samples, inputs.options
     pinned, pinned_fp16 = resolve_pins(model, options.fp32, options.fp16)
     seeds = [from_layers(model, Manifest.load(path).layers) for path in filter(None, [options.from_manifest])]
@@ -117,18 +122,52 @@ def observe(inputs: Inputs, deadline: Deadline, progress: Progress) -> Setup:
     for name, kind in seen.comparer.kinds.items():
         log.info("'%s' is judged as %s.", name, kind.describe())
     guarded = decisions.held() | seen.held | guards.held | refused_nodes(model)
+    kernels, screen, warnings = inputs.platform.kernels, None, seen.warnings
+    kernels = replace(kernels, tf32=kernels.tf32 and options.tf32 and any(n.kind is Kind.HEAVY for n in model.nodes))
+    progress.stage("Emulator")
+    if on_cpu:
+        references = [seen.reference, *filter(None, [unseen])]
+        scorer = EmulatedScorer(model, references, seen.comparer, kernels, options, deadline)
+        if kernels.tf32 and tf32 is None and "tf32" not in options.model_fields_set:
+            with deadline.limited(None):
+                objection = _objection_to_tf32(scorer, decisions.held())
+            if objection:
+                tf32, warnings = False, (*warnings, f"TF32 is off, and the manifest says so, because {objection}.")
+        screen = Screen(scorer.without_tf32() if tf32 is False else scorer)
+        guarded = _overflowing_sums(screen.scorer, options.accumulate) | guarded
+    if tf32 is False:
+        build = inputs.settings.build.model_copy(update={"tf32": False})
+        inputs, kernels = replace(inputs, settings=replace(inputs.settings, build=build)), replace(kernels, tf32=False)
     held = {position: reason for position, reason in guarded.items() if not pinned_fp16[position]}
     held |= dict.fromkeys(np.flatnonzero(pinned).tolist(), Cause.PINNED())
     # With an engine, the card only sets where the cost model starts; measurements then correct it.
-    seconds = roofline(model, work, find_card(options.gpu), options.tf32)
+    seconds = roofline(model, work, inputs.platform.card, kernels)
     prices = seconds if options.objective == "qps" else share_prices(seconds.lowering, work)
-    move = Move(model.all_fp32(), options.precisions[1])
+    move = Move(model.all_fp32(), options.precisions[1], always_wide(model, options.precisions[1], options.accumulate))
+    goals = seen.comparer.goals
     problem = Problem(
-        model, work, prices, seen.comparer.goals, options.precisions, held, pinned_fp16, move, model.flexible
+        model, work, prices, goals, options.precisions, options.accumulate, held, pinned_fp16, move, model.flexible
     )
-    progress.stage("Emulator")
-    screen = Screen(EmulatedScorer(model, seen.reference, seen.comparer, options, deadline)) if on_cpu else None
     earlier: list[tuple[Assignment, Origin]] = [(assignment, "manifest") for assignment in seeds]
     return Setup(
-        inputs, problem, seen.comparer, seconds, seen.reference, unseen, screen, earlier, seen.warnings, skipped
+        inputs, problem, seen.comparer, seconds, kernels, seen.reference, unseen, screen, earlier, warnings, skipped
     )
+
+
+def _objection_to_tf32(scorer: EmulatedScorer, decided: Collection[int]) -> str | None:
+    """TF32 rounds the operands of FP32 products as FP16 does, so keeping a product in FP32 may not be enough."""
+    model = scorer.model
+    if any(model.nodes[position].kind is Kind.HEAVY for position in decided):
+        return "its rounding could flip a decision"
+    scores = scorer.on(model.all_fp32(), range(len(scorer.reference.samples)))
+    if scorer.comparer.goals.passes(scores):
+        return None
+    return f"with it even FP32 misses the floor or its margins (similarity {scores.similarity:.6g}, emulated)"
+
+
+def _overflowing_sums(scorer: EmulatedScorer, accumulate: Accumulate) -> dict[int, Reason]:
+    """Holds the nodes whose running sum overflows and cannot be wide. A result that overflows is localization's."""
+    model, stressed = scorer.model, set(scorer.stressed[FP16])
+    fitting = model.mask(position for position in scorer.large_sums if model.nodes[position].writes[0] not in stressed)
+    nodes = fitting & (~model.can_widen | (accumulate == "fp16"))
+    return overflow_reasons(Cause.SUM_OVERFLOW, scorer.large_sums, nodes, scorer.headroom)

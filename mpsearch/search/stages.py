@@ -47,7 +47,9 @@ class Search:
                 budget = self._budget(targets.index(target), len(targets))
                 with self._deadline.limited(_MOVE_SHARE if following else 1):
                     findings = self._localize(problem)
-                    self._run_trials(problem, findings, range(spent, budget))
+                    self._run_trials(
+                        problem.widening(problem.model.mask(findings.wide)), findings, range(spent, budget)
+                    )
                 if following:
                     problem, spent = next_problem(problem, following, findings, self._study.points()), budget
             self._confirm()
@@ -72,6 +74,7 @@ class Search:
                 final = final_run(
                     lambda: meter.build(assignment), setup.reference, setup.validation, setup.comparer, self._options
                 )
+                final = final.model_copy(update={"worst_case": meter.worst_case(assignment)})
         unchecked = bool(setup.validation and not final.validation and not final.missed)
         interrupted = ("The run was interrupted, so --validate-data was not checked.",) * unchecked
         return final.model_copy(update={"warnings": (*setup.validation_warnings, *interrupted, *meter.warnings)})
@@ -109,7 +112,8 @@ class Search:
         localizer = Localizer(problem, self.setup.screen, self._allowed_noise, self.worker.progress)
 
         def is_done() -> bool:
-            return bool((found := study.findings(move.target)) and found.complete and move.reaches(found.answer))
+            found = study.findings(move.target)
+            return bool(found and found.complete and found.answer.only(~move.moved(found.answer)) == move.base)
 
         def localize() -> None:
             with self._deadline.limited(_LOCALIZATION_SHARE):

@@ -92,6 +92,9 @@ def publish(winner: Winner, final: FinalRun, source: OutputFolder, target: Outpu
     results, choice, study = winner.results, winner.choice, winner.results.study
     if final.validation:
         results = replace(results, checks=results.checks.with_validation(choice.point.trial, final.validation))
+    if final.worst_case is not None:
+        worst_cases = results.checks.worst_cases | {choice.point.trial: final.worst_case}
+        results = replace(results, checks=results.checks.model_copy(update={"worst_cases": worst_cases}))
     model, points, goals = results.model, results.points, results.request.goals
     manifest = results.manifest(choice, winner.build, final.warnings)
     verdict = "\n".join(results.verdict(choice, manifest))

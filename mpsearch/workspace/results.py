@@ -9,11 +9,11 @@ from mpsearch.cost.work import shares_of
 from mpsearch.export import verdict
 from mpsearch.export.manifest import Manifest
 from mpsearch.export.tables import figures
-from mpsearch.export.verdict import explain_layers
+from mpsearch.export.verdict import explain_accumulators, explain_layers
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import to_layers
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import Precision, format_version
+from mpsearch.records.formats import FP16, Precision, format_version
 from mpsearch.records.manifest import Figures, Outcome
 from mpsearch.records.measurement import Choice, Point, find_origin
 from mpsearch.records.reasons import Reason
@@ -60,9 +60,9 @@ class StudyResults:
 
     def reasons(self, choice: Choice) -> dict[int, Reason]:
         held = self.checks.refused | self.study.description.held_reasons
-        return explain_layers(
-            self.model, choice, self.points, self.request.goals, self.findings, held, self.stopped_early
-        )
+        model, goals, asked = self.model, self.request.goals, "accumulate" in self.study.description.identity.parts
+        layers = explain_layers(model, choice, self.points, goals, self.findings, held, self.stopped_early)
+        return explain_accumulators(choice.point.assignment, self.findings.get(FP16), asked) | layers
 
     def choose(self, trial: int | None = None) -> Choice:
         goals = self.request.goals
@@ -112,6 +112,8 @@ class StudyResults:
             latency_p50_ms=timing.latency_p50_ms,
             latency_p99_ms=timing.latency_p99_ms,
             validation_similarity=validation.similarity if validation else None,
+            tf32=description.tf32,
+            worst_case_similarity=self.checks.worst_cases.get(point.trial),
             built=False if point.refused else build.built,
             builder=build.builder,
             variants=tuple(label for label in description.variants if label not in unusable),
@@ -119,6 +121,7 @@ class StudyResults:
                 *description.warnings,
                 *(f"A sample {label} could not be checked: {why}." for label, why in unusable.items()),
                 *[verdict.STOPPED_EARLY] * self.stopped_early,
+                *self._convolution_warnings(point),
                 *build.warnings,
                 *warnings,
             ),
@@ -127,7 +130,7 @@ class StudyResults:
         )
         clamped = self.model.saturated(point.assignment)
         return Manifest(
-            format_version=format_version(point.assignment.precisions),
+            format_version=format_version(point.assignment.precisions, bool(point.assignment.wide_flags)),
             model=description.model,
             result=outcome,
             data=description.data,
@@ -155,6 +158,14 @@ class StudyResults:
             *verdict.exclusions(choice, self.points, goals),
             *(f"Warning: {text}" for text in warnings),
         ]
+
+    def _convolution_warnings(self, point: Point) -> list[str]:
+        description, worst = self.study.description, self.checks.worst_cases.get(point.trial)
+        emulated = description.identity.is_current and description.environment.similarity_source == "emulated"
+        count = self.model.fixed_accumulators(point.assignment)
+        if not emulated or not count or (worst is not None and worst >= self.request.goals.min_similarity):
+            return []
+        return [verdict.convolution_warning(count, worst)]
 
     def _nothing_is_faster(self) -> bool:
         """Tells whether the fastest assignments were timed, passing or not, and none beat FP32."""

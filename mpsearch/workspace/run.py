@@ -46,6 +46,12 @@ class Workspace:
         read, published = [*inputs.model.files, *files_read(options)], self._found.published() if self._found else None
         stack.enter_context(self.folder.claimed(self._identity, self._storage, read, published))
 
+    @property
+    def tf32(self) -> bool | None:
+        """The setting of the study that this run goes on in. Its measurements compare only with that."""
+        description = self._found.description if self._found else None
+        return description.build.tf32 if description and description.identity.is_current else None
+
     @cached_property
     def _database(self) -> Database:
         return self._stack.enter_context(open_database(self.folder, self._inputs.options.storage))

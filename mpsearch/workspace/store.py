@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import FP16, Precision
+from mpsearch.records.formats import FP16, Precision, format_version
 from mpsearch.records.measurement import Confirmations, Measurement, Point
 from mpsearch.records.study import STUDY_FORMAT_VERSION, Checks, Description, Findings, Published, Request
 from mpsearch.search.study import Status, Trial
@@ -88,8 +88,16 @@ class StoredStudy:
         return (self._load(Confirmations) or Confirmations({})).root
 
     def save(self, record: BaseModel) -> None:
+        if isinstance(record, Findings):
+            self.require_version(format_version((), wide=bool(record.in_range.wide_flags)))
         precision = record.precision if isinstance(record, Findings) else FP16
         self._put(_key(type(record), precision), record.model_dump(mode="json"))
+
+    def require_version(self, version: int) -> None:
+        """Raises the study's format version before it stores something that a reader of a lower one would misread."""
+        if self.description.format_version < version:
+            self.description = self.description.model_copy(update={"format_version": version})
+            self.save(self.description)
 
     def complete_copies(self) -> None:
         """Adds the copy that a study of the first release, or a renamed one, lacks."""

@@ -27,6 +27,7 @@ from mpsearch.workspace.store import StoredStudy, find_studies
 
 _PLAIN_PARTS = (
     *("threshold", "rtol", "atol", "ignore_output", "headroom", "fp32", "fp16", "simplify", "precisions"),
+    "accumulate",
     *("tf32", "workspace", "optimization_level", "include_transfers"),
 )
 log = logging.getLogger(__name__)
@@ -170,6 +171,7 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
         held={position: reason.text for position, reason in problem.held.items()},
         held_causes={position: reason.cause.name for position, reason in problem.held.items()},
         precisions=options.precisions,
+        tf32=setup.kernels.tf32,
         profile=Profile(
             multiply_adds=problem.work.multiply_adds, activations=problem.work.activations, peaks=np.array(peaks)
         ),

@@ -20,6 +20,7 @@ from optuna.trial import TrialState
 
 from mpsearch.model.graph import Model
 from mpsearch.records.errors import MpsearchError
+from mpsearch.records.formats import format_version
 from mpsearch.records.measurement import Point
 from mpsearch.records.study import BuildOutcome, Checks, Request
 from mpsearch.search.choice import judge
@@ -129,6 +130,8 @@ class TrialRecorder:
         self._storage, self._retry = study.database.storage, study.database.retry
 
     def claim(self, candidate: Candidate, budget: int) -> int | None:
+        if candidate.assignment.wide_flags:
+            self._study.require_version(format_version((), wide=True))
         number = self._workers.start(
             {"origin": candidate.origin, "eligible": candidate.eligible, "assignment": candidate.assignment.encode()},
             params=dict(candidate.parameters),

@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.analysis.reference import observed_shapes, open_cpu
-from mpsearch.cost.cards import find_card
+from mpsearch.cost.cards import KERNELS, find_card
 from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
 from mpsearch.data.samples import load_samples
@@ -81,7 +81,7 @@ class Scorer:
         self.model = load_model(folder / "model.onnx")
         timing = load_samples(input_specs(self.model), Options(data=folder / "search")).timing
         self.work = measure_work(self.model, observed_shapes(open_cpu(self.model, ()), timing))
-        self.cost = roofline(self.model, self.work, find_card("L4"), tf32=True)
+        self.cost = roofline(self.model, self.work, find_card("L4"), KERNELS["tensorrt"])
         self.unseen = [dict(np.load(path)) for path in sorted((folder / "heldout").glob("*.npz"))]
         self.expected = run_all(onnx.load(folder / "model.onnx"), self.unseen)
 

@@ -8,7 +8,7 @@ from mpsearch.analysis.groups import find_groups
 from mpsearch.analysis.guards import Guards
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.analysis.tradeoff import cheapest
-from mpsearch.cost.cards import find_card
+from mpsearch.cost.cards import Kernels, find_card
 from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
 from mpsearch.model.load import load_model
@@ -56,8 +56,8 @@ FORKED = """g (float[512,512] x) => (float[512,512] y, float[512,512] c) {
 @pytest.mark.parametrize("price", [0, 1e-6, 4e-6, 1e-5, 1])
 def test_the_cut_is_the_exhaustive_optimum(price):
     model = load(FORKED)
-    cost = roofline(model, measure_work(model, {"x": (512, 512)}), find_card("T4"), True).of_move(
-        Move(model.all_fp32(), FP16)
+    cost = roofline(model, measure_work(model, {"x": (512, 512)}), find_card("T4"), Kernels()).of_move(
+        Move(model.all_fp32(), FP16, model.mask())
     )
     sites = NoiseModel.prior(model, FP16).sites
     noise = NoiseModel(sites, np.random.default_rng(0).exponential(size=sites.shape[0]) ** 3)

@@ -3,6 +3,7 @@ import pytest
 
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.onnxruntime.cpu import PlainSession
+from mpsearch.cost.cards import Kernels
 from mpsearch.model.load import load_model
 from mpsearch.records.formats import FP16
 from tests.graphs import assign, load, normal, parse, rewritten, run_reference, samples_in
@@ -13,7 +14,7 @@ from tests.graphs import assign, load, normal, parse, rewritten, run_reference, 
 )
 def test_one_session_agrees_with_onnx_reference_on_the_rewritten_model(case, name):
     model, sample = load_model(case(name).model), samples_in(case(name).data)[0]
-    emulator, (output,) = Emulator(model), model.outputs
+    emulator, (output,) = Emulator(model, Kernels()), model.outputs
     exact = PlainSession(model).run(sample)[output]
     mended = assign(model, case(name).expect["known_fp32"])
     for assignment, broken in ((model.all_fp16(), True), (mended, False), (model.all_fp32(), False)):
@@ -29,7 +30,7 @@ def test_one_session_agrees_with_onnx_reference_on_the_rewritten_model(case, nam
 def test_overflow_underflow_and_large_weights_bit_for_bit():
     weight = normal(20_000) * np.float32(10.0) ** np.random.default_rng(0).integers(-9, 6, 20_000).astype("f")
     model = load(parse("g (float[20000] x) => (float[20000] y) { [a] p = Mul(x, w) [b] y = Mul(p, p) }", w=weight))
-    emulator, sample = Emulator(model), {"x": normal(20_000, seed=1)}
+    emulator, sample = Emulator(model, Kernels()), {"x": normal(20_000, seed=1)}
     for assignment in (model.all_fp16(), assign(model), assign(model, "a"), assign(model, "b")):
         expected = run_reference(rewritten(model, assignment), sample)["y"]
         np.testing.assert_array_equal(emulator.run(assignment, sample)["y"], expected)
@@ -38,11 +39,11 @@ def test_overflow_underflow_and_large_weights_bit_for_bit():
 
 def test_headroom_overflows_stressed_tensors_early():
     model = load("g (float[2] x) => (float[2] y) { p = Neg(x) y = Neg(p) }")
-    emulator, sample = Emulator(model, stressed={FP16: {"p"}}), {"x": np.float32([30000, 40000])}
+    emulator, sample = Emulator(model, Kernels(), stressed={FP16: {"p"}}), {"x": np.float32([30000, 40000])}
     assert emulator.run(assign(model), sample).popitem()[1].tolist() == [30000, 40000]
     assert emulator.run(assign(model), sample, headroom=2).popitem()[1].tolist() == [30000, np.inf]
 
 
 def test_casts_that_undo_each_other():
     model = load("g (float[2] x) => (float[2] y) { a = Cast<to = 11>(x) b = Cast<to = 1>(a) y = Relu(b) }")
-    assert Emulator(model).run(model.all_fp16(), {"x": np.float32([2049, -1])})["y"].tolist() == [2048, 0]
+    assert Emulator(model, Kernels()).run(model.all_fp16(), {"x": np.float32([2049, -1])})["y"].tolist() == [2048, 0]

@@ -1,6 +1,6 @@
 import pytest
 
-from mpsearch.cost.cards import find_card
+from mpsearch.cost.cards import Kernels, find_card
 from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
 from mpsearch.records.assignment import Move
@@ -15,7 +15,7 @@ BLOCK = """g (float[2048,2048] x) => (float[2048,2048] y) {
 
 def priced(card="L4", tf32=True, text=BLOCK):
     model = load(parse(text))
-    return model, roofline(model, measure_work(model, {"x": (2048, 2048)}), find_card(card), tf32)
+    return model, roofline(model, measure_work(model, {"x": (2048, 2048)}), find_card(card), Kernels(tf32=tf32))
 
 
 def test_a_large_matmul_takes_its_arithmetic_plus_a_launch():
@@ -38,7 +38,10 @@ def test_casts_are_counted_as_the_rewrite_makes_them_and_cost_less_where_they_fu
     model, cost = priced()
     for fp32 in ([], ["relu"], ["first", "root"]):
         written = sum(node.op_type == "Cast" for node in rewritten(model, assign(model, fp32)).graph.node)
-        assert cost.of_move(Move(model.all_fp32(), FP16)).casts(assign(model, fp32).narrowed).sum() == written
+        assert (
+            cost.of_move(Move(model.all_fp32(), FP16, model.mask())).casts(assign(model, fp32).narrowed).sum()
+            == written
+        )
     price = dict(zip(cost.lowering.activations, cost.cast, strict=True))
     assert price["a"] == price["b"] == price["c"] > price["d"] > price["e"] > 0
 

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.cost.cards import Kernels
 from mpsearch.cost.prices import Prices
 from mpsearch.export.manifest import Manifest
 from mpsearch.model.layers import from_layers, to_layers
@@ -99,7 +100,7 @@ def test_the_rewrite_is_valid_and_the_emulator_gives_its_very_bits(drawn, seed):
     mixed = rewritten(model, assignment)
     assert rewritten(load_model(save(proto)), assignment).SerializeToString() == mixed.SerializeToString()
     # Each of these operators rounds once, so real FP16 arithmetic gives the very same bits.
-    emulated = Emulator(model).run(assignment, feeds)
+    emulated = Emulator(model, Kernels()).run(assignment, feeds)
     for name, value in run_reference(mixed, feeds).items():
         np.testing.assert_array_equal(emulated[name], value)
     inserted = [node for node in all_nodes(mixed.graph.node) if node.name not in model.by_name]
@@ -117,12 +118,13 @@ def test_the_cost_model_prices_the_casts_that_are_written_and_each_move_as_the_w
     lowering, rng = Lowering(model), np.random.default_rng(0)
     written = sum(node.name not in model.by_name for node in all_nodes(rewritten(model, assignment).graph.node))
     nodes, casts = rng.random((len(PRECISIONS), len(model.nodes))), np.ones(len(lowering.activations))
-    assert Prices(lowering, 0 * nodes, casts).total(assignment) == written
-    prices = Prices(lowering, nodes, casts * rng.random(len(casts)))
+    assert Prices(lowering, 0 * nodes, casts, 0 * nodes[0]).total(assignment) == written
+    prices = Prices(lowering, nodes, casts * rng.random(len(casts)), rng.random(len(model.nodes)))
     for precision in PRECISIONS[1:]:
         moved = assignment.where(precision)
         assert np.isclose(
-            prices.of_move(Move(assignment.only(~moved), precision)).total(moved), prices.total(assignment)
+            prices.of_move(Move(assignment.only(~moved), precision, assignment.wide)).total(moved),
+            prices.total(assignment),
         )
 
 

@@ -4,6 +4,7 @@ import pytest
 from onnx import TensorProto
 
 from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.cost.cards import Kernels
 from mpsearch.model import weights
 from mpsearch.model.load import load_model
 from mpsearch.records.formats import FP16, FP32
@@ -81,7 +82,7 @@ def test_opset_7_lists_all_weights_which_become_fp16():
     )
     mixed = rewritten(model, model.all_fp16())
     assert ([info.name for info in mixed.graph.input], weight_types(mixed)) == (["x"], {"w": TensorProto.FLOAT16})
-    assert Emulator(model).run(model.all_fp16(), {"x": np.float32([1, 1])})["y"].tolist() == [1, 2]
+    assert Emulator(model, Kernels()).run(model.all_fp16(), {"x": np.float32([1, 1])})["y"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(("opset", "flexible"), [(12, False), (22, True)])
@@ -106,7 +107,7 @@ def test_other_types_are_left_alone():
     assert fixed == {"up": fp32, "double": None, "down": fp16, "half": fp16, "q": fp32, "dq": fp32, "int8": fp32}
     sample = {"x": normal(2, 2)}
     actual = run_reference(rewritten(model, model.all_fp16()), sample)["y"]
-    np.testing.assert_allclose(Emulator(model).run(model.all_fp16(), sample)["y"], actual, rtol=1e-3)
+    np.testing.assert_allclose(Emulator(model, Kernels()).run(model.all_fp16(), sample)["y"], actual, rtol=1e-3)
 
 
 def test_a_custom_operator_is_untouched_and_its_readers_are_typed():

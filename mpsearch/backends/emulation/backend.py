@@ -1,58 +1,80 @@
 """The `emulate` backend runs an assignment on the CPU, with every operand rounded as its format rounds.
 
 ONNX Runtime computes an FP16 graph in FP32 without rounding between nodes, which hides overflow. Here the graph
-stays FP32, and gates do the rounding. Fusion and what happens inside a node, such as accumulation, are not emulated.
+stays FP32, and gates do the rounding. They also stand for FP16 accumulators and TF32. Fusion is not emulated.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 import mpsearch
+from mpsearch.backends.emulation.accumulators import AccumulatorGates
 from mpsearch.backends.emulation.gates import GatedModel
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import CpuSession, fed_weights
-from mpsearch.cost.cards import Card
+from mpsearch.cost.cards import KERNELS, Card, Kernels
 from mpsearch.cost.prices import Prices
 from mpsearch.model.graph import Model
+from mpsearch.model.magnitudes import peak
+from mpsearch.model.protos import Namer
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, Array, Precision
+from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, Array, Mask, Precision, round_to_tf32
 from mpsearch.records.measurement import Environment, Timing
 from mpsearch.records.signature import Outputs, Sample
-from mpsearch.rewrite.lowering import Lowering
+from mpsearch.rewrite.lowering import Lowering, Plan
 from mpsearch.system.progress import Deadline
+
+_TF32_AS_FP16 = 2.0**-6
+"""A weight with a value this large, and none out of range, is the same in TF32 as in FP16 but for negligible values."""
+
+
+@dataclass(frozen=True)
+class _Session:
+    operands: GatedModel
+    accumulators: AccumulatorGates
+    cpu: CpuSession
+    weights: dict[str, Array]
 
 
 class Emulator:
-    """`stressed` tensors overflow early in that format when `run` has headroom. `exposed` ones are returned too."""
+    """`stressed` tensors overflow early in that format when `run` has headroom. `exposed` ones are returned too.
+
+    The running sums of `watched` nodes are checked for overflow. By default all are.
+    """
 
     def __init__(
         self,
         model: Model,
+        kernels: Kernels,
         custom_ops: Sequence[Path] = (),
         stressed: Mapping[Precision, Collection[str]] | None = None,
         exposed: Sequence[str] = (),
+        watched: Mask | None = None,
     ) -> None:
         self.model, self._custom_ops, self._stressed, self._exposed = model, custom_ops, stressed or {}, exposed
+        self._kernels, self._watched = kernels, model.flexible if watched is None else watched
         self._lowering = Lowering(model)
         self._rounded: dict[tuple[str, Precision, bool], Array] = {}
         # Each further format slows every gate down, so a session has only those that its assignments use.
-        self._sessions: dict[tuple[Precision, ...], tuple[GatedModel, CpuSession, dict[str, Array]]] = {
-            (FP16,): self._open((FP16,))
-        }
+        self._sessions: dict[tuple[Precision, ...], _Session] = {(FP16,): self._open((FP16,))}
 
-    def run(self, assignment: Assignment, sample: Sample, headroom: float = 1.0) -> Outputs:
-        """Raises CandidateError if the run fails, as when a rounded index is out of bounds."""
+    def run(
+        self, assignment: Assignment, sample: Sample, headroom: float = 1.0, tf32: bool = True, worst_case: bool = False
+    ) -> Outputs:
+        """Raises CandidateError if the run fails, as when a rounded index is out of bounds.
+
+        `tf32` allows it where the kernels have it. In the `worst_case`, convolutions round their running sums too.
+        """
         if (precisions := assignment.precisions or (FP16,)) not in self._sessions:
             self._sessions[precisions] = self._open(precisions)
-        (gates, session, weights), plan = self._sessions[precisions], self._lowering.lower(assignment)
-        feeds = {**weights, **sample, **gates.switches(plan, assignment.saturate, headroom)}
-        for name, (weight, read) in gates.weight_reads.items():
-            feeds[name] = self._weight(weight, PRECISIONS[plan.read[read]], assignment.saturate)
-        outputs = session.run(feeds)
+        session, plan = self._sessions[precisions], self._lowering.lower(assignment)
+        feeds = self._feeds(session, plan, assignment.saturate, headroom, tf32 and self._kernels.tf32)
+        found = session.cpu.run(feeds | sample | session.accumulators.switches(assignment, headroom, worst_case))
+        outputs = {name: values for name, values in found.items() if name not in session.accumulators.peaks}
         for name in outputs.keys() & self.model.flexible_writer.keys():
             if (precision := plan.stored_as(name)) is not FP32:
                 scale = headroom if name in self._stressed.get(precision, ()) else 1.0
@@ -60,17 +82,45 @@ class Emulator:
                     outputs[name] = np.asarray(FORMATS[precision].rounded(outputs[name] * scale) / scale)
         return outputs
 
-    def _open(self, precisions: tuple[Precision, ...]) -> tuple[GatedModel, CpuSession, dict[str, Array]]:
-        proto, weights = fed_weights(self.model, self._exposed)
-        gates = GatedModel(self.model, self._lowering, proto, precisions, self._stressed)
-        return gates, CpuSession(self.model, proto, self._custom_ops), weights
+    def sum_peaks(self, sample: Sample) -> dict[int, float]:
+        """Returns the largest running sum in FP32 of each watched node outside bodies, by position."""
+        session = self._sessions[FP16,]
+        if not session.accumulators.peaks:
+            return {}
+        feeds = self._feeds(session, self._lowering.lower(self.model.all_fp32()), True, 1.0, tf32=False)
+        found = session.cpu.run(feeds | sample | session.accumulators.survey())
+        return {position: peak(found[name]) for name, position in session.accumulators.peaks.items()}
 
-    def _weight(self, name: str, precision: Precision, saturate: bool) -> Array:
-        if precision is FP32:
-            return self.model.constants[name]
+    def _open(self, precisions: tuple[Precision, ...]) -> _Session:
+        model, (proto, weights) = self.model, fed_weights(self.model, self._exposed)
+        name = Namer([*model.dtypes, *model.by_name])
+        operands = GatedModel(model, self._lowering, proto, precisions, self._stressed, name)
+        accumulators = AccumulatorGates(model, proto, self._kernels, self._watched, name)
+        return _Session(operands, accumulators, CpuSession(model, proto, self._custom_ops), weights)
+
+    def _feeds(self, session: _Session, plan: Plan, saturate: bool, headroom: float, tf32: bool) -> dict[str, Array]:
+        feeds = session.weights | session.operands.switches(plan, saturate, headroom, tf32)
+        for name, (weight, read) in session.operands.weight_reads.items():
+            if (precision := PRECISIONS[plan.read[read]]) is not FP32:
+                feeds[name] = self._narrow_weight(weight, precision, saturate)
+            elif tf32 and session.operands.is_factor[read]:
+                feeds[name] = self._tf32_weight(weight)
+            else:
+                feeds[name] = self.model.constants[weight]
+        return feeds
+
+    def _narrow_weight(self, name: str, precision: Precision, saturate: bool) -> Array:
         key = name, precision, saturate and name in self.model.out_of_range(precision)
         if key not in self._rounded:
             self._rounded[key] = FORMATS[precision].rounded(self.model.constants[name], key[2])
+        return self._rounded[key]
+
+    def _tf32_weight(self, name: str) -> Array:
+        """Shares the FP16 copy where it can, which saves a copy of the model in memory."""
+        if (key := (name, FP32, False)) not in self._rounded:
+            values = self.model.constants[name]
+            same = name not in self.model.out_of_range(FP16) and peak(values) > _TF32_AS_FP16
+            self._rounded[key] = self._narrow_weight(name, FP16, False) if same else round_to_tf32(values)
         return self._rounded[key]
 
 
@@ -82,9 +132,10 @@ def estimate(seconds: Prices, assignment: Assignment) -> Timing:
 class EmulatedEngine:
     emulator: Emulator
     assignment: Assignment
+    tf32: bool = True
 
     def run(self, sample: Sample) -> Outputs:
-        return self.emulator.run(self.assignment, sample)
+        return self.emulator.run(self.assignment, sample, tf32=self.tf32)
 
     def time(self, sample: Sample) -> None:
         """Nothing runs that could be timed. An estimate comes from `estimate`, and never passes for a measurement."""
@@ -96,17 +147,17 @@ class EmulatedEngine:
 class EmulatedBackend:
     """Keeps an emulator for each set of marks, of which a job uses one or two."""
 
-    def __init__(self, model: Model, custom_ops: Sequence[Path] = ()) -> None:
-        self._model, self._custom_ops = model, custom_ops
+    def __init__(self, model: Model, kernels: Kernels, custom_ops: Sequence[Path] = ()) -> None:
+        self._model, self._kernels, self._custom_ops = model, kernels, custom_ops
         self._emulators: dict[tuple[str, ...], Emulator] = {}
 
     def build(self, assignment: Assignment, marks: Sequence[str] = ()) -> EmulatedEngine:
         if (key := tuple(marks)) not in self._emulators:
-            self._emulators[key] = Emulator(self._model, self._custom_ops, exposed=marks)
+            self._emulators[key] = Emulator(self._model, self._kernels, self._custom_ops, exposed=marks)
         return EmulatedEngine(self._emulators[key], assignment)
 
     def for_model(self, model: Model) -> "EmulatedBackend":
-        return EmulatedBackend(model, self._custom_ops)
+        return EmulatedBackend(model, self._kernels, self._custom_ops)
 
     def close(self) -> None:
         self._emulators.clear()
@@ -114,6 +165,7 @@ class EmulatedBackend:
 
 class EmulatedPlatform:
     def __init__(self, card: Card) -> None:
+        self.card, self.kernels = card, replace(KERNELS["tensorrt"], tf32=card.tf32_tflops is not None)
         self.environment = Environment(
             mpsearch=mpsearch.__version__, backend="emulate", backend_version=onnxruntime.__version__, gpu=card.name
         )
@@ -121,4 +173,5 @@ class EmulatedPlatform:
     def backends(
         self, model: Model, settings: RuntimeSettings, folder: Path, deadline: Deadline
     ) -> list[EmulatedBackend]:
-        return [EmulatedBackend(model, settings.custom_ops)]
+        kernels = replace(self.kernels, tf32=self.kernels.tf32 and settings.build.tf32)
+        return [EmulatedBackend(model, kernels, settings.custom_ops)]

@@ -12,11 +12,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.model.graph import Model, Node
+from mpsearch.model.kinds import Kind
 from mpsearch.model.protos import Namer, bodies, is_standard, opsets, replace_nodes
-from mpsearch.records.formats import FORMATS, PRECISIONS, Array, Precision
+from mpsearch.records.formats import FORMATS, PRECISIONS, SPLITTER, Array, Precision, round_to_tf32
 from mpsearch.rewrite.lowering import FIXED, Lowering, Plan
 
-FLAGS, ROWS, HEADROOM = "flags", "rows", "headroom"
+FLAGS, ROWS, HEADROOM, TF32 = "flags", "rows", "headroom", "tf32"
+_FACTORS = {"LSTM": (0, 1, 2), "GRU": (0, 1, 2), "RNN": (0, 1, 2), "Attention": (0, 1, 2)}
+"""The operands that a heavy node multiplies, where those are not the first two."""
 
 
 class GatedModel:
@@ -29,11 +32,12 @@ class GatedModel:
         proto: onnx.ModelProto,
         precisions: Sequence[Precision],
         stressed: Mapping[Precision, Collection[str]],
+        name: Namer,
     ) -> None:
         """Adds the gates to `proto`, a copy of the model's whose large weights are inputs."""
         self._model, self._lowering, self._precisions, self._stressed = model, lowering, precisions, stressed
-        self._name = Namer([*model.dtypes, *model.by_name])
-        self._inputs = {key: self._name(f"emulator.{key}") for key in (FLAGS, ROWS, HEADROOM)}
+        self._name = name
+        self._inputs = {key: self._name(f"emulator.{key}") for key in (FLAGS, ROWS, HEADROOM, TF32)}
         self._fed = {info.name for info in proto.graph.input}
         # A value is rounded by its writer and then by its reader. These stages hold every such pair in that order.
         self._stages = [*precisions[:0:-1], *precisions]
@@ -44,9 +48,11 @@ class GatedModel:
         self._initializers: list[TensorProto] = []
         self.weight_reads: dict[str, tuple[str, int]] = {}
         """Each read of a large weight is an input. This gives its weight and the number of the read."""
+        self.is_factor = np.zeros(len(lowering.readers), bool)
+        """Marks the reads that TF32 rounds."""
         self._add_to(proto)
 
-    def switches(self, plan: Plan, saturate: bool, headroom: float) -> dict[str, Array]:
+    def switches(self, plan: Plan, saturate: bool, headroom: float, tf32: bool) -> dict[str, Array]:
         """Returns the inputs that set the gates. Each ends with a spare element, so that none is empty."""
         reads, codes = self._activation_reads, np.array([PRECISIONS.index(stage) for stage in self._stages])
         written, read = plan.stored[self._lowering.read_tensors[reads], None], plan.read[reads, None]
@@ -54,9 +60,12 @@ class GatedModel:
         flags = ((written == codes) & (side <= 0)) | ((read == codes) & (read != written) & (side >= 0))
         rows = np.zeros(len(PRECISIONS), np.int64)
         rows[codes[side >= 0]] = 2 * side[side >= 0] + 1 + saturate
+        read = plan.read[self._constant_reads]
+        rows = np.where(tf32 & self.is_factor[self._constant_reads] & (read == 0), len(codes) + 2, rows[read])
         return {
             self._inputs[FLAGS]: np.append(flags, False),
-            self._inputs[ROWS]: np.append(rows[plan.read[self._constant_reads]], 0),
+            self._inputs[ROWS]: np.append(rows, 0),
+            self._inputs[TF32]: np.array(SPLITTER if tf32 else 1, np.float32),
             self._inputs[HEADROOM]: np.array(headroom, np.float32),
         }
 
@@ -71,7 +80,7 @@ class GatedModel:
         graph.initializer.extend(self._initializers)
         graph.input.append(declare(self._inputs[FLAGS], TensorProto.BOOL, [len(flags)]))
         graph.input.append(declare(self._inputs[ROWS], TensorProto.INT64, [len(self._constant_reads) + 1]))
-        graph.input.append(declare(self._inputs[HEADROOM], TensorProto.FLOAT, []))
+        graph.input.extend(declare(self._inputs[key], TensorProto.FLOAT, []) for key in (HEADROOM, TF32))
         for name, (weight, _) in self.weight_reads.items():
             graph.input.append(declare(name, TensorProto.FLOAT, self._model.constants[weight].shape))
 
@@ -97,11 +106,13 @@ class GatedModel:
         if lowering.readers[read] == lowering.writers[lowering.tensor_index[name]] == FIXED:
             return name
         result = self._name(f"{name}.{node.position}.{slot}")
+        self.is_factor[read] = factor = node.kind is Kind.HEAVY and slot in _FACTORS.get(node.op_type, (0, 1))
         if name not in self._model.constants:
             self._activation_reads.append(read)
             outputs = [*(self._name(result) for _ in self._stages[1:]), result]
             for precision, source, output in zip(self._stages, [name, *outputs], outputs, strict=False):
-                nodes.append(self._gate(source, output, precision, name in self._stressed.get(precision, ())))
+                stressed = name in self._stressed.get(precision, ())
+                nodes.append(self._gate(source, output, precision, stressed, factor and output == result))
         elif name in self._fed:
             self.weight_reads[result] = name, read
             if slot >= len(node.proto.input):
@@ -113,14 +124,16 @@ class GatedModel:
         return result
 
     def _pick_constant(self, name: str, read: int, result: str) -> list[onnx.NodeProto]:
-        """A small constant is a row of a table: exact, and then rounded and saturated for each format."""
+        """A small constant is a row of a table: exact, rounded and saturated for each format, and in TF32."""
         if name not in self._tables:
             rows = [values := self._model.constants[name]]
             for precision in self._precisions:
                 saturates = name in self._model.out_of_range(precision)
                 rows += [FORMATS[precision].rounded(values), FORMATS[precision].rounded(values, saturates)]
             self._tables[name] = self._name(f"{name}.table")
-            self._initializers.append(numpy_helper.from_array(np.stack(rows), self._tables[name]))
+            self._initializers.append(
+                numpy_helper.from_array(np.stack([*rows, round_to_tf32(values)]), self._tables[name])
+            )
         index, row = self._name(f"{result}.index"), self._name(f"{result}.row")
         self._initializers.append(numpy_helper.from_array(np.array(len(self._constant_reads), np.int64), index))
         self._constant_reads.append(read)
@@ -129,7 +142,7 @@ class GatedModel:
             helper.make_node("Gather", [self._tables[name], row], [result]),
         ]
 
-    def _gate(self, name: str, result: str, precision: Precision, stressed: bool) -> onnx.NodeProto:
+    def _gate(self, name: str, result: str, precision: Precision, stressed: bool, factor: bool) -> onnx.NodeProto:
         """The gate is an If, because on large tensors that is six times as fast as a Where."""
 
         def branch(title: str, steps: Sequence[tuple[str, int | None]]) -> onnx.GraphProto:
@@ -146,6 +159,13 @@ class GatedModel:
         steps: list[tuple[str, int | None]] = [("Cast", FORMATS[precision].onnx_type), ("Cast", TensorProto.FLOAT)]
         narrow = branch("narrow", [("Mul", None), *steps, ("Div", None)] if stressed else steps)
         self._flags.append(flag := self._name(f"{result}.flag"))
-        return helper.make_node(
-            "If", [flag], [result], then_branch=narrow, else_branch=branch("full", [("Identity", None)])
-        )
+        full = branch("full", [("Identity", None)])
+        if factor:
+            scaled, rest = self._name.numbered(), self._name.numbered()
+            steps_to_tf32 = [
+                helper.make_node("Mul", [name, self._inputs[TF32]], [scaled]),
+                helper.make_node("Sub", [scaled, name], [rest]),
+                helper.make_node("Sub", [scaled, rest], full.node[0].output),
+            ]
+            replace_nodes(full, steps_to_tf32)
+        return helper.make_node("If", [flag], [result], then_branch=narrow, else_branch=full)

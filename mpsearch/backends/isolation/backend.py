@@ -22,6 +22,7 @@ from mpsearch.backends.isolation.runtime import (
     RuntimeSettings,
 )
 from mpsearch.backends.timing import Timer, time_interleaved
+from mpsearch.cost.cards import KERNELS, TF32_CAPABILITY, Card, Kernels
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import Kind, kind_of
 from mpsearch.records.assignment import Assignment
@@ -127,6 +128,14 @@ class EngineBackend:
 class EnginePlatform:
     environment: Environment
     devices: tuple[ChildSpec, ...]
+    card: Card
+
+    @property
+    def kernels(self) -> Kernels:
+        kernels = KERNELS[self.environment.backend]
+        return replace(
+            kernels, tf32=kernels.tf32 and float(self.environment.compute_capability or 0) >= TF32_CAPABILITY
+        )
 
     def backends(
         self, model: Model, settings: RuntimeSettings, folder: Path, deadline: Deadline

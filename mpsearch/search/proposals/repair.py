@@ -18,7 +18,16 @@ _CORRECTED_TRIES = 3
 
 
 def repair(state: State, forecast: Forecast) -> Iterator[Candidate]:
-    return state.screened(_steps(state.problem, state.findings.answer, forecast), "engine-bisection")
+    yield from _with_wide_accumulators(state, forecast)
+    yield from state.screened(_steps(state.problem, state.findings.answer, forecast), "engine-bisection")
+
+
+def _with_wide_accumulators(state: State, forecast: Forecast) -> Iterator[Candidate]:
+    """The engine's accumulators may be worse than the emulated ones, and a wide one costs less than an FP32 layer."""
+    problem, answer = state.problem, state.findings.answer
+    failed = (point for point in forecast.points if not point.qualifies(problem.goals) and point.measurement.timing)
+    if any(point.assignment == answer and not forecast.is_gross(point) for point in failed):
+        yield state.space.candidate(problem.permitted(answer.with_wide(problem.model.can_widen)), "engine-bisection")
 
 
 def _steps(problem: Problem, answer: Assignment, forecast: Forecast) -> Iterator[Mask]:

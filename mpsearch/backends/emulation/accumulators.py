@@ -1,0 +1,264 @@
+"""Emulates FP16 accumulators, with a gate behind each node that keeps a running sum.
+
+*Rounding.* Each step of the sum adds an independent error in proportion to the sum so far. So the gate rounds a value
+of the running sum's usual size, and adds that error times the root of the number of steps. For a product, the usual
+size comes from the result and from the sum over the first half of the depth. This is deterministic and has the
+right variance, and costs half a product.
+
+*Overflow.* A product is summed again in parts, and is infinite wherever a partial sum leaves the range. A reduction may
+add in any order, so it is infinite wherever its terms of one sign together leave the range.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from mpsearch.cost.cards import Kernels
+from mpsearch.model.graph import Model, Node
+from mpsearch.model.protos import Namer, bodies, opsets, replace_nodes
+from mpsearch.model.sums import MEANS, SIGNED_SUMS, Product, Reduction
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import FORMATS, FP16, SPLITTER, Array, Mask
+
+_PARTS = 8
+_VARIANCE = 0.38
+"""The mean square of a running sum, over the square of its usual size. It is between 1/3 and 1/2 for common sums."""
+
+Operand = str | float | list[int]
+
+
+class _Graph:
+    """Collects nodes. An operand that is a number or a list becomes a constant of the main graph."""
+
+    def __init__(self, name: Namer, constants: dict[str, TensorProto]) -> None:
+        self.proto, self._name, self._constants = onnx.GraphProto(name="gate"), name, constants
+
+    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> str:
+        reads = [item if isinstance(item, str) else self._constant(item) for item in operands]
+        self.proto.node.append(helper.make_node(op_type, reads, [result := self._name.numbered()], **attributes))
+        return result
+
+    def like(self, proto: onnx.NodeProto, *reads: str, without: str = "") -> str:
+        """Adds the operator of `proto` with its attributes, on other operands."""
+        result = self.op(proto.op_type, *reads)
+        self.proto.node[-1].attribute.extend(item for item in proto.attribute if item.name != without)
+        return result
+
+    def declare(self, element_type: int, shape: list[int] | None = None) -> str:
+        self.proto.input.append(helper.make_tensor_value_info(name := self._name.numbered(), element_type, shape))
+        return name
+
+    def returning(self, *names: str) -> onnx.GraphProto:
+        self.proto.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        return self.proto
+
+    def inner(self) -> "_Graph":
+        return _Graph(self._name, self._constants)
+
+    def _constant(self, value: float | list[int]) -> str:
+        if (key := repr(value)) not in self._constants:
+            array = np.array(value, np.int64 if isinstance(value, list) else np.float32)
+            self._constants[key] = numpy_helper.from_array(array, self._name.numbered())
+        return self._constants[key].name
+
+
+class AccumulatorGates:
+    """Only `watched` nodes are checked for overflow, which costs several times as much as the rounding."""
+
+    def __init__(self, model: Model, proto: onnx.ModelProto, kernels: Kernels, watched: Mask, name: Namer) -> None:
+        """Adds the gates to `proto`, whose operands are already gated."""
+        self._model, self._kernels, self._watched, self._name = model, kernels, watched, name
+        self._opset, self._constants = opsets(proto)[""], dict[str, TensorProto]()
+        self._flags, self._limit, self._gain, self._fixed_gain = (name.numbered() for _ in range(4))
+        self._switches: dict[str, tuple[int, bool]] = {}
+        """For each flag, its node's position and whether it is for a wide accumulator."""
+        self.peaks: dict[str, int] = {}
+        """The outputs that give the largest running sum of each watched node outside bodies, with its position."""
+        graph = proto.graph
+        self._add_to(graph)
+        flags = [*self._switches, name.numbered()]
+        count: dict[str, Any] = {"num_outputs": len(flags)} if self._opset >= 18 else {}
+        graph.node.insert(0, helper.make_node("Split", [self._flags], flags, **count))
+        graph.initializer.extend(self._constants.values())
+        graph.input.append(helper.make_tensor_value_info(self._flags, TensorProto.BOOL, [len(flags)]))
+        for scalar in (self._limit, self._gain, self._fixed_gain):
+            graph.input.append(helper.make_tensor_value_info(scalar, TensorProto.FLOAT, []))
+        graph.output.extend(onnx.ValueInfoProto(name=peak) for peak in self.peaks)
+        self._positions, self._for_wide = np.array([*self._switches.values()], int).reshape(-1, 2).T
+
+    def switches(self, assignment: Assignment, headroom: float, round_convolutions: bool) -> dict[str, Array]:
+        """Returns the inputs that set the gates."""
+        narrow = (
+            assignment.where(FP16) & ~assignment.wide & (self._model.can_widen | self._watched | round_convolutions)
+        )
+        flags = np.where(
+            self._for_wide, (assignment.wide & assignment.where(FP16))[self._positions], narrow[self._positions]
+        )
+        return self._inputs(flags, FORMATS[FP16].largest / headroom, 1, round_convolutions)
+
+    def survey(self) -> dict[str, Array]:
+        """Returns inputs with which the gates change nothing, and give their `peaks`."""
+        return self._inputs(self._watched[self._positions] & (self._for_wide == 0), np.inf, 0, 0)
+
+    def _inputs(self, flags: Mask, *scalars: float) -> dict[str, Array]:
+        names = self._limit, self._gain, self._fixed_gain
+        values = {name: np.array(value, np.float32) for name, value in zip(names, scalars, strict=True)}
+        return values | {self._flags: np.append(flags, False)}
+
+    def _add_to(self, graph: onnx.GraphProto) -> None:
+        nodes: list[onnx.NodeProto] = []
+        for proto in graph.node:
+            nodes.append(proto)
+            if (node := self._model.by_name.get(proto.name)) is None:
+                continue
+            for body in bodies(proto):
+                self._add_to(body)
+            if (total := self._model.sums.get(node.position)) and self._kernels.steps_of(total):
+                nodes.append(self._gate(node, proto, proto, self._narrow, wide=False))
+            if node.op_type == "Gemm" and total and any(proto.input[2:]):
+                nodes.append(self._gate(node, proto, nodes[-1], self._before_bias, wide=True))
+        replace_nodes(graph, nodes)
+
+    def _gate(
+        self,
+        node: Node,
+        proto: onnx.NodeProto,
+        writer: onnx.NodeProto,
+        change: Callable[[_Graph, Node, onnx.NodeProto, str], list[str]],
+        wide: bool,
+    ) -> onnx.NodeProto:
+        """Renames the result of `writer`, and returns an If that gives it back under its old name, changed or not."""
+        results, writer.output[0] = [writer.output[0]], self._name.numbered()
+        on, off = (_Graph(self._name, self._constants) for _ in range(2))
+        changed, unchanged = change(on, node, proto, writer.output[0]), [off.op("Identity", writer.output[0])]
+        if len(changed) > 1:
+            results.append(self._name.numbered())
+            unchanged.append(off.op("Identity", 0.0))
+            self.peaks[results[1]] = node.position
+        self._switches[flag := self._name.numbered()] = node.position, wide
+        return helper.make_node(
+            "If", [flag], results, then_branch=on.returning(*changed), else_branch=off.returning(*unchanged)
+        )
+
+    def _before_bias(self, graph: _Graph, node: Node, proto: onnx.NodeProto, result: str) -> list[str]:
+        """The bias of a wide Gemm is added after its product is rounded."""
+        bias = graph.op("Mul", proto.input[2], node.attribute("beta", 1.0))
+        product = graph.op("Cast", graph.op("Sub", result, bias), to=FORMATS[FP16].onnx_type)
+        return [graph.op("Add", graph.op("Cast", product, to=TensorProto.FLOAT), bias)]
+
+    def _narrow(self, graph: _Graph, node: Node, proto: onnx.NodeProto, result: str) -> list[str]:
+        total, watched = self._model.sums[node.position], self._watched[node.position]
+        if isinstance(total, Product):
+            terms, usual, peak = self._product(graph, node, proto, total, result, watched)
+        else:
+            terms, usual, peak = self._reduction(graph, node, proto, total, result, watched)
+        # The last step's rounding is that of the result, which its readers' gates do.
+        share = _VARIANCE / (4 if usual != result else 1)
+        rate = share / (self._kernels.steps_of(total) or 1)
+        if isinstance(terms, str):
+            gain: Operand = graph.op("Sqrt", graph.op("Relu", graph.op("Sub", graph.op("Mul", terms, rate), share)))
+        else:
+            gain = math.sqrt(max(terms * rate - share, 0))
+        noisy = result
+        if gain:
+            scaled = graph.op("Mul", usual, SPLITTER)
+            error = graph.op("Sub", graph.op("Sub", scaled, graph.op("Sub", scaled, usual)), usual)
+            gain = graph.op("Mul", gain, self._gain if total.can_widen else self._fixed_gain)
+            noisy = graph.op("Add", result, graph.op("Mul", error, gain))
+        if not peak:
+            return [noisy if noisy != result else graph.op("Identity", result)]
+        fits = graph.op("Cast", graph.op("Not", graph.op("Greater", peak, self._limit)), to=TensorProto.FLOAT)
+        return [
+            graph.op("Div", noisy, fits),
+            *([graph.op("ReduceMax", peak, keepdims=0)] if node.owner is None else []),
+        ]
+
+    def _product(
+        self, graph: _Graph, node: Node, proto: onnx.NodeProto, total: Product, result: str, watched: bool
+    ) -> tuple[str | float, str, str | None]:
+        """Returns the number of terms, twice the usual size of the running sum, and its peak if it is watched."""
+        if total.axes is None:
+            return total.taps, result, graph.op("Abs", result) if watched else None
+        (first, second), (left, right) = total.axes, proto.input[:2]
+        weight = self._model.constants.get(node.reads[1])
+        axis: Operand = [second or 0]
+        if second is None:
+            axis = graph.op("Gather", [0, 0, *range(32)], graph.op("Shape", graph.op("Shape", right)))
+        if weight is not None and second is not None and not total.more_axes:
+            terms: str | float = weight.shape[second] * total.taps
+            depth: Operand = [weight.shape[second]]
+            half: Operand = [weight.shape[second] // 2]
+        else:
+            shape = graph.op("Shape", left)
+            depth = graph.op("Gather", shape, [first])
+            half = graph.op("Div", depth, [2])
+            sizes = graph.op("Cast", graph.op("Gather", shape, [first, *total.more_axes]), to=TensorProto.FLOAT)
+            terms = graph.op("Mul", graph.op("ReduceProd", sizes, keepdims=0), float(total.taps))
+
+        def part(graph: _Graph, start: Operand, end: Operand, without: str = "") -> str:
+            cut = "Slice" if self._opset >= 10 else "DynamicSlice"
+            operands = [graph.op(cut, left, start, end, [first]), graph.op(cut, right, start, end, axis)]
+            if node.op_type == "Gemm" and self._opset < 11:
+                operands.append(graph.op("Identity", 0.0))
+            return graph.like(proto, *operands, without=without)
+
+        peak = None
+        if watched:
+            body = graph.inner()
+            trip, going = body.declare(TensorProto.INT64, []), body.declare(TensorProto.BOOL, [])
+            before, highest = body.declare(TensorProto.FLOAT), body.declare(TensorProto.FLOAT)
+            width = graph.op("Div", graph.op("Add", depth, [_PARTS - 1]), [_PARTS])
+            # No part may be empty, which a convolution refuses.
+            trips = graph.op("Div", graph.op("Add", depth, graph.op("Sub", width, [1])), _at_least_one(graph, width))
+            start = body.op("Mul", trip, width)
+            after = body.op("Add", before, part(body, start, body.op("Add", start, width), without="alpha"))
+            loop = body.returning(body.op("Identity", going), after, body.op("Max", highest, body.op("Abs", after)))
+            zeros = graph.op("Sub", result, result)
+            graph.op("Loop", trips, "", zeros, zeros, body=loop)
+            graph.proto.node[-1].output.append(peak := self._name.numbered())
+        if not isinstance(terms, str) and (half == [0] or terms <= (self._kernels.steps_of(total) or 0)):
+            return terms, result, peak
+        first_half = part(
+            graph, [0], _at_least_one(graph, half) if isinstance(half, str) and not total.can_widen else half
+        )
+        return terms, graph.op("Sum", first_half, first_half, result), peak
+
+    def _reduction(
+        self, graph: _Graph, node: Node, proto: onnx.NodeProto, total: Reduction, result: str, watched: bool
+    ) -> tuple[str | float, str, str | None]:
+        """Returns the number of terms, the result as the usual size of the running sum, and its peak if watched."""
+        values = proto.input[0]
+
+        def as_float(name: str) -> str:
+            return graph.op("Cast", name, to=TensorProto.FLOAT)
+
+        if kernel := node.attribute("kernel_shape"):
+            terms: str | float = float(math.prod(kernel))
+        elif node.op_type in ("CumSum", "LpNormalization"):
+            axis = proto.input[1] if node.op_type == "CumSum" else [node.attribute("axis", -1)]
+            terms = graph.op("ReduceMax", as_float(graph.op("Gather", graph.op("Shape", values), axis)), keepdims=0)
+        else:
+            terms = graph.op("Div", as_float(graph.op("Size", values)), as_float(graph.op("Size", result)))
+        if not watched:
+            return terms, result, None
+        if node.op_type in SIGNED_SUMS:
+            magnitudes = graph.like(proto, graph.op("Abs", values), *proto.input[1:])
+            peak = graph.op("Mul", graph.op("Add", magnitudes, graph.op("Abs", result)), 0.5)
+            return terms, result, graph.op("Mul", peak, terms) if node.op_type in MEANS else peak
+        if node.op_type == "LpNormalization":
+            op_type, axes = "ReduceL1" if total.power == 1 else "ReduceSumSquare", [node.attribute("axis", -1)]
+            return (
+                terms,
+                result,
+                graph.op(op_type, values, axes) if self._opset >= 18 else graph.op(op_type, values, axes=axes),
+            )
+        return terms, result, graph.op("Pow", result, 1.0 if node.op_type == "ReduceSumSquare" else float(total.power))
+
+
+def _at_least_one(graph: _Graph, count: str) -> str:
+    """Max takes integers only from opset 12."""
+    return graph.op("Add", count, graph.op("Cast", graph.op("Equal", count, [0]), to=TensorProto.INT64))

@@ -1,0 +1,67 @@
+"""Emulated winners on real FP16 kernels: `webgpu`'s measured error, beside the emulator's with WebGPU's kernels."""
+
+import shutil
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+from environments import RUNS, exported, mpsearch, timed
+
+from mpsearch import Manifest, Options
+from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.backends.onnxruntime.cpu import PlainSession
+from mpsearch.backends.protocol import temporary_backend
+from mpsearch.cost.cards import Kernels
+from mpsearch.jobs.demo import write_demo
+from mpsearch.model.layers import from_layers
+from mpsearch.model.load import load_model
+from mpsearch.search.setup import load_inputs
+from mpsearch.similarity.metrics import relative_l2
+from tests import lavapipe
+
+MODELS = "demo", "minilm", "t5-small-encoder", "flan-t5-small"
+
+
+def files(name):
+    """The model, the samples to search on, and those to score on."""
+    if name == "demo":
+        model, data = write_demo(RUNS / name)
+        return model, data, data
+    return (exported(name) / part for part in ("model.onnx", "search", "heldout"))
+
+
+def worst_error(run, samples, expected):
+    errors = [
+        relative_l2(want.astype(float), actual[name].astype(float))
+        for actual, outputs in zip(map(run, samples), expected, strict=True)
+        for name, want in outputs.items()
+    ]
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+
+
+def main(names: list[str]) -> None:
+    lavapipe.use_if_installed()
+    print("| Model | Assignment | FP16 multiply-adds | Wide | Measured | Emulated | Operands alone |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for name in names or MODELS:
+        path, search, unseen = files(name)
+        model, winners = load_model(path), {}
+        for accumulate in ("auto", "fp32"):
+            shutil.rmtree(out := RUNS / name / f"accumulate-{accumulate}", ignore_errors=True)
+            out.parent.mkdir(parents=True, exist_ok=True)
+            flags = "--backend", "emulate", "--accumulate", accumulate, "--no-build-check", "--out", out
+            timed(mpsearch("optimize", path, "--data", search, *flags), out.with_suffix(".log"))
+            manifest = Manifest.load(out / "manifest.json")
+            winners[f"`{accumulate}`"] = from_layers(model, manifest.layers), manifest.result.fp16_mac_share
+        if (default := winners["`auto`"])[0].wide.any():
+            winners["`auto`, all narrowed"] = default[0].with_wide(model.mask()), default[1]
+        inputs = load_inputs(model, Options(backend="webgpu", data=unseen))
+        samples, kernels = inputs.samples.search, inputs.platform.kernels
+        expected = list(map(PlainSession(model).run, samples))
+        emulators = Emulator(model, kernels), Emulator(model, Kernels())
+        with temporary_backend(model, inputs.platform, inputs.settings) as backend:
+            for label, (assignment, share) in winners.items():
+                with closing(backend.build(assignment)) as engine:
+                    runs = [engine.run, *(partial(item.run, assignment, worst_case=True) for item in emulators)]
+                    errors = " | ".join(f"{worst_error(run, samples, expected):.2g}" for run in runs)
+                print(f"| {name} | {label} | {share:.1%} | {assignment.wide.sum()} | {errors} |", flush=True)
