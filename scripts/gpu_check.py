@@ -2,8 +2,9 @@
 
     python scripts/gpu_check.py [--out gpu_check.json] [--gpu CARD] [--seconds 480]
 
-It runs the backend contract suite and the demo search, and puts measured QPS beside the estimate, and measured
-similarity beside the emulated one. With TensorRT it also builds and verifies an engine from the manifest.
+It starts with `mpsearch doctor`. Then it runs the backend contract suite and the demo search, and puts measured QPS
+beside the estimate, and measured similarity beside the emulated one.
+With TensorRT it also builds and verifies an engine from the manifest.
 It needs pytest and mpsearch's dependencies, but no network, and mpsearch need not be installed.
 """
 
@@ -17,16 +18,15 @@ import time
 from pathlib import Path
 from xml.etree import ElementTree
 
-from mpsearch.backends.protocol import Platform
-
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import mpsearch
 from mpsearch.backends.emulation.backend import estimate
-from mpsearch.backends.selection import RUNTIMES, select_platform
-from mpsearch.cost.cards import CARDS, DEFAULT_CARD
+from mpsearch.cost.cards import DEFAULT_CARD, card_in
 from mpsearch.jobs.demo import write_demo
+from mpsearch.jobs.doctor import doctor
+from mpsearch.records.measurement import Environment
 from mpsearch.search.choice import with_confirmations
 from mpsearch.workspace.folder import OutputFolder
 from mpsearch.workspace.studies import open_study
@@ -75,11 +75,10 @@ def side_by_side(model_path: Path, data: Path, study: Path, card: str) -> list[d
     ]
 
 
-def check(backend: str, platform: Platform, card: str | None, folder: Path, seconds: float) -> dict:
-    end, gpu = time.monotonic() + seconds, platform.environment.gpu
-    words = gpu.replace("-", " ") + " "
-    card = card or next((known.name for known in CARDS if f"{known.name} " in words), DEFAULT_CARD)
-    found = {"environment": platform.environment.model_dump(), "estimates_for": card}
+def check(backend: str, environment: Environment, card: str | None, folder: Path, seconds: float) -> dict:
+    end, listed = time.monotonic() + seconds, card_in(environment.gpu)
+    card = card or (listed.name if listed else DEFAULT_CARD)
+    found = {"estimates_for": card, "card_is_listed": listed is not None}
     steps = found["steps"] = {"contract": contract(backend, folder, 0.4 * seconds)}
     model, data = write_demo(folder)
     out, timeout = folder / "study", max((end - time.monotonic()) * 0.6 - 10, 1)
@@ -106,22 +105,24 @@ def main() -> int:
     arguments = parser.parse_args()
     end = time.monotonic() + arguments.seconds - 15
     lavapipe.use_if_installed()
-    report, working = {}, {}
-    for backend in RUNTIMES:
-        try:
-            working[backend] = select_platform(mpsearch.Options(backend=backend))
-        except mpsearch.InputError as error:
-            report[backend] = {"unavailable": str(error)}
-            print(error)
-    for done, (backend, platform) in enumerate(working.items()):
+    diagnosis = doctor()
+    report, working = {"doctor": diagnosis.model_dump(mode="json")}, {}
+    for backend, health in diagnosis.backends.items():
+        if not health.environment:
+            print(f"{backend} does not work: {health.cause}. {health.fix}")
+        elif backend != "emulate":
+            working[backend] = health.environment
+    for done, (backend, environment) in enumerate(working.items()):
         with tempfile.TemporaryDirectory() as folder:
             seconds = (end - time.monotonic()) / (len(working) - done)
-            report[backend] = check(backend, platform, arguments.gpu, Path(folder), seconds)
-        print(f"{backend} on {platform.environment.gpu}: {'passed' if report[backend]['passed'] else 'FAILED'}")
+            report[backend] = check(backend, environment, arguments.gpu, Path(folder), seconds)
+        print(f"{backend} on {environment.gpu}: {'passed' if report[backend]['passed'] else 'FAILED'}")
         arguments.out.write_text(json.dumps(report, indent=2) + "\n")
     arguments.out.write_text(json.dumps(report, indent=2) + "\n")
     print(f"Wrote {arguments.out}.")
-    return 0 if working and all(report[backend]["passed"] for backend in working) else 1
+    return (
+        0 if working and not diagnosis.gpu_is_unusable and all(report[backend]["passed"] for backend in working) else 1
+    )
 
 
 if __name__ == "__main__":

@@ -107,7 +107,9 @@ def check_rewrites(proto, feeds, expected, seed):
         assert emulator.run(assignment, feeds).keys() == expected.keys()
     if not random and len(model.nodes) == 1 and model.flexible.all():
         check_fp16_values(proto, model, feeds, emulator)
-    unchanged = run_directly(rewritten(model, model.all_fp32()), feeds)
+    # ONNX Runtime by itself drops a pair of Casts that undoes itself, even if a body reads the result.
+    nested = any(node.owner is not None for node in model.nodes) and any(n.op_type == "Cast" for n in model.nodes)
+    unchanged = (run_reference if nested else run_directly)(rewritten(model, model.all_fp32()), feeds)
     for actual in (unchanged, emulator.run(model.all_fp32(), feeds), PlainSession(model).run(feeds)):
         for name, want in expected.items():
             assert actual[name].shape == want.shape

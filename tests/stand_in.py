@@ -9,6 +9,7 @@ It runs the mixed file with onnx.reference. The variable STAND_IN holds JSON tha
     killed      the name of a node that, in FP16, has the first build killed as if from outside
     second      the name of a node that, in FP16, crashes an engine that is loaded beside another
     warming     a factor on its latencies for each engine that was closed beside another
+    throttling  a factor on its latencies in a run of over a second
     longest     the most elements of an input that it takes
     cast        the time of a Cast, where an FP32 node takes 1 and an FP16 node 0.5
     always      an error added even in FP32
@@ -106,12 +107,17 @@ class StandInRunner:
             name: value * (1 + error) if error else value for name, value in run_reference(self.model, sample).items()
         }
 
-    def latencies(self, sample, calls):
+    def bind(self, sample):
+        pass
+
+    def latencies(self, calls):
         computing = sum(node.op_type not in ("Cast", "Neg") for node in self.model.graph.node)
         casts = sum(node.op_type == "Cast" for node in self.model.graph.node)
         seconds = 0.01 * (1 + (behaviour().get("cast", 0.05) * casts - 0.5 * len(self.half)) / computing)
         seconds *= behaviour().get("slowdown", 1)
         seconds *= behaviour().get("warming", 1) ** StandInRunner.closed_beside_another
+        if calls * seconds > 1:
+            seconds *= behaviour().get("throttling", 1)
         return Latencies((seconds * np.random.default_rng().normal(1, 0.002, calls)).tolist())
 
     def close(self):

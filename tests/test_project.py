@@ -3,10 +3,12 @@
 import inspect
 import re
 import subprocess
+import tomllib
 import venv
 
 import pytest
 import typer.main
+from packaging.requirements import Requirement
 
 import mpsearch
 from mpsearch.cli.main import app
@@ -59,3 +61,21 @@ def test_the_installed_package_runs_the_demo(tmp_path, source):
     subprocess.run([uv, "pip", "install", "--quiet", "--python", tmp_path / "env/bin/python", target], check=True)
     output = subprocess.check_output([tmp_path / "env/bin/mpsearch", "demo", "--backend=emulate"], text=True)
     assert "all-FP16, broken" in output and (tmp_path / "studies/demo/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "release", "wanted"),
+    [
+        ("linux", "x86_64", "6.8.0", "onnxruntime-gpu>=1.26"),
+        ("win32", "AMD64", "11", "onnxruntime-gpu>=1.26"),
+        ("linux", "aarch64", "6.8.0-nvidia", "onnxruntime-gpu>=1.30"),
+        ("linux", "aarch64", "5.15.148-tegra", "onnxruntime-gpu"),
+        ("darwin", "arm64", "24.0.0", "onnxruntime>=1.30"),
+        ("win32", "ARM64", "11", "onnxruntime>=1.30"),
+    ],
+)
+def test_each_platform_gets_one_onnx_runtime(system, machine, release, wanted):
+    platform = {"sys_platform": system, "platform_machine": machine, "platform_release": release}
+    listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    chosen = [item for item in listed if item.name.startswith("onnxruntime") and item.marker.evaluate(platform)]
+    assert [f"{item.name}{item.specifier}" for item in chosen] == [wanted]

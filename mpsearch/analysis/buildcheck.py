@@ -19,8 +19,7 @@ from mpsearch.backends.isolation.parent import (
     ChildTimeoutError,
     once_more_if_killed,
 )
-from mpsearch.backends.isolation.runtime import MODEL_FILE, RuntimeSettings
-from mpsearch.backends.selection import RTX_RUNTIME
+from mpsearch.backends.isolation.runtime import MODEL_FILE, RTX_RUNTIME, RuntimeSettings
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import checker_complaint
 from mpsearch.records.assignment import Assignment

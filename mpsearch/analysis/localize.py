@@ -9,6 +9,7 @@ import numpy as np
 from mpsearch.analysis.accumulators import fewest_wide, overflow_reasons, widenings
 from mpsearch.analysis.bisection import descend
 from mpsearch.analysis.groups import connected_parts
+from mpsearch.analysis.near_misses import retreats
 from mpsearch.analysis.noise import Attempt, NoiseModel, noise_above, noise_budget
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.ranges import RangeSuspects
@@ -28,6 +29,10 @@ from mpsearch.system.progress import OutOfTimeError, Progress
 
 _LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
+_AMPLE_LOAD = 0.5
+_MOST_ADDED_NOISE = 1.3
+"""Above the ample load, an accumulator stays wide unless it adds next to no noise. Wide costs little, and a narrow set
+that only just passes has often passed by luck."""
 
 
 def without_emulation(problem: Problem) -> Findings:
@@ -133,8 +138,11 @@ class Localizer:
         if (self._move.wide & self._may_widen).any():
             self._progress.stage("Accumulators")
 
+            all_wide = self._score(self._move.apply(best)).noise
+
             def passes(wide: Mask) -> bool:
-                return given.goals.passes(self._score(given.widening(wide).move.apply(best)))
+                load = given.goals.load(scores := self._score(given.widening(wide).move.apply(best)))
+                return load <= _AMPLE_LOAD or (load <= 1 and scores.noise <= _MOST_ADDED_NOISE * all_wide)
 
             overflowing = given.model.mask(self._overflows) & self._may_widen
             wide = fewest_wide(given, best, overflowing, passes, self._budget(30, 5, 8, 40))
@@ -193,11 +201,23 @@ class Localizer:
                 break
             self._attempt(step)
             self._progress.advance()
+        self._work_back(worthwhile)
         weight = np.maximum(cost.gain, 0) + worthwhile / len(fastest)
         steps_left = self._budget(25, 4, 4, 32)
         reached = descend(self._attempt, self._best, fastest, problem.groups, weight, steps_left, worthwhile)
         self._attempt(self._trimmed(reached))
         self._learned.refit()
+
+    def _work_back(self, worthwhile: float) -> None:
+        """Takes the noisiest nodes out of attempts that only just failed, as long as that promises a faster answer."""
+        problem = self._problem
+        for _ in range(self._budget(50, 5, 6, 12)):
+            self._learned.refit()
+            to_beat = problem.cost.total(self._best) - worthwhile
+            steps = retreats(problem, problem.cost, self._learned.noise, self._attempts, to_beat)
+            if (step := next(steps, None)) is None:
+                return
+            self._attempt(step)
 
     def _findings(self, allowed: Mask, faults: list[Fault], complete: bool) -> Findings:
         fastest, other = self._trimmed(allowed), Cause.WIDE_FOR_ROUNDING if complete else Cause.WIDE_IN_TRIAL

@@ -5,24 +5,18 @@ from collections.abc import Sequence
 
 from mpsearch.backends.emulation.backend import EmulatedPlatform
 from mpsearch.backends.isolation.backend import EnginePlatform
-from mpsearch.backends.isolation.parent import Child, ChildSpec
-from mpsearch.backends.isolation.runtime import RuntimeSettings
+from mpsearch.backends.isolation.parent import ChildSpec, probe
+from mpsearch.backends.isolation.runtime import RUNTIMES, RuntimeSettings
 from mpsearch.backends.nvidia import busy_percent, gpu_present
 from mpsearch.backends.onnxruntime.cpu import clashing_installs
 from mpsearch.backends.protocol import Platform
-from mpsearch.cost.cards import CARDS, DEFAULT_CARD, card_in, find_card
+from mpsearch.cost.cards import CARDS, Card, card_in, find_card, nearest_card
 from mpsearch.records.errors import BackendUnavailableError, CandidateError, InputError, some
 from mpsearch.records.formats import FORMATS
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
 
-RUNTIMES = {
-    "tensorrt": "mpsearch.backends.tensorrt.build:TensorRtRuntime",
-    "cuda": "mpsearch.backends.onnxruntime.providers:CudaRuntime",
-    "webgpu": "mpsearch.backends.onnxruntime.providers:WebGpuRuntime",
-}
-RTX_RUNTIME = "mpsearch.backends.tensorrt.build:RtxRuntime"
 log = logging.getLogger(__name__)
 
 
@@ -31,8 +25,8 @@ def select_platform(options: Options, plugins: Sequence[str] = (), recorded: Env
 
     Emulation is for the card of an earlier search that is `recorded`, unless the options name one.
     """
-    card = (None if options.gpu or not recorded else card_in(recorded.gpu)) or find_card(options.gpu)
     emulates = options.backend == "emulate" or (options.backend == "auto" and not gpu_present())
+    card = _card_for(recorded, None) if emulates and recorded and not options.gpu else find_card(options.gpu)
     for precision in options.precisions:
         if emulates and precision not in card.tflops:
             others = some(other.name for other in CARDS if precision in other.tflops)
@@ -58,7 +52,7 @@ def select_platform(options: Options, plugins: Sequence[str] = (), recorded: Env
             continue
         why = " ".join(problems) or ("It is the first choice that works here." if options.backend == "auto" else "")
         log.info("Backend: %s, %s. %s", name, platform.environment.speed_label(), why)
-        if options.gpu:
+        if options.gpu and platform.card is not card:
             log.warning("--gpu names a card for estimates only; %s measures the device that it finds.", name)
         return platform
     found = "This machine has an NVIDIA GPU, but no backend can use it. " if options.backend == "auto" else ""
@@ -74,12 +68,8 @@ def _probe(name: str, options: Options, plugins: Sequence[str]) -> EnginePlatfor
     for spec in specs:
         if load := busy_percent(spec.device):
             log.warning("GPU %d is %d%% busy with other work, which will distort the timings.", spec.device, load)
-        child = Child(spec)
-        try:
-            environments.append(child.request("runtime", "environment"))
-        finally:
-            child.close()
-    if len(names := {environment.gpu for environment in environments}) > 1:
+        environments.append(probe(spec))
+    if len(names := {str(environment.gpu) for environment in environments}) > 1:
         raise InputError(
             f"--devices mixes {' and '.join(sorted(names))}, whose QPS cannot be compared. Name one model."
         )
@@ -88,10 +78,19 @@ def _probe(name: str, options: Options, plugins: Sequence[str]) -> EnginePlatfor
             raise InputError(
                 f"The {names.pop()} (compute capability {capability}) has no {precision.name}. Search without it."
             )
-    listed = card_in(environments[0].gpu) or (find_card(options.gpu) if options.gpu else None)
-    if listed is None and environments[0].compute_capability:
-        log.info(
-            "There are no figures for this card, so the search starts from an %s's. --gpu names a nearer one.",
-            DEFAULT_CARD,
-        )
-    return EnginePlatform(environments[0], specs, listed or find_card(DEFAULT_CARD))
+    return EnginePlatform(environments[0], specs, _card_for(environments[0], options.gpu))
+
+
+def _card_for(environment: Environment, named: str | None) -> Card:
+    """Returns the figures of a device, or else those of the card that the user named, or else the nearest."""
+    if card := card_in(environment.gpu) or (find_card(named) if named else None):
+        return card
+    if not environment.compute_capability:
+        return find_card(None)
+    card = nearest_card(float(environment.compute_capability))
+    log.warning(
+        "There are no figures for the %s, so estimates use those of the %s. --gpu names another card.",
+        environment.gpu,
+        card.name,
+    )
+    return card

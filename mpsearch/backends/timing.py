@@ -18,6 +18,11 @@ LEAST_ROUNDS = 10
 MOST_ROUNDS = 30
 WANTED_HALF_WIDTH = 0.01
 """Rounds go on until the interval is this tight, relatively."""
+SUSTAINED_SECONDS = 3.0
+"""As long as trtexec runs."""
+_SETTLING_SECONDS = 1.0
+"""The start of a sustained run does not count, so that the card's clock can settle."""
+_MOST_SUSTAINED_CALLS = 200_000
 
 
 def time_interleaved(timers: Sequence[Timer]) -> list[Timing]:
@@ -28,6 +33,15 @@ def time_interleaved(timers: Sequence[Timer]) -> list[Timing]:
         for timer, count, done in zip(timers, calls, rounds, strict=True):
             done.append(timer(count))
     return [summarize(done) for done in rounds]
+
+
+def confirm_sustained(timer: Timer, timing: Timing) -> Timing:
+    """Times one run without gaps, in which a card at its power limit slows down. It counts if it is clearly slower."""
+    calls = int(np.clip(SUSTAINED_SECONDS * timing.qps, LEAST_ROUNDS, _MOST_SUSTAINED_CALLS))
+    run = timer(calls + int(calls * _SETTLING_SECONDS / SUSTAINED_SECONDS))
+    stretches = np.array_split(run.seconds[-calls:], LEAST_ROUNDS)
+    sustained = summarize([Latencies(stretch.tolist(), run.cuda_graph) for stretch in stretches])
+    return sustained if timing.interval and sustained.qps < timing.interval[0] else timing
 
 
 def summarize(rounds: Sequence[Latencies]) -> Timing:
@@ -48,7 +62,7 @@ def summarize(rounds: Sequence[Latencies]) -> Timing:
 
 
 def _warm_up(timer: Timer) -> int:
-    """Returns how many calls fill a round. The first call may compile kernels, and does not count."""
+    """Returns how many calls fill a round. The first call loads the sample and may compile kernels."""
     timer(1)
     calls, end = 1, time.monotonic() + WARM_UP_SECONDS
     while True:
@@ -62,4 +76,4 @@ def _worth_more(rounds: Sequence[Sequence[Latencies]]) -> bool:
     """A slow model stops at about the three seconds that trtexec spends."""
     spent = max(sum(sum(item.seconds) for item in done) for done in rounds)
     widths = [timing.interval[1] / timing.qps - 1 for timing in map(summarize, rounds) if timing.interval]
-    return spent < 3 and max(widths) > WANTED_HALF_WIDTH
+    return spent < SUSTAINED_SECONDS and max(widths) > WANTED_HALF_WIDTH

@@ -1,4 +1,4 @@
-"""The commands that show why FP16 fails."""
+"""The commands that show why FP16 fails, or why a backend does."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -126,6 +126,30 @@ def inspect(
         screen.document(
             [{"index": n.index, "name": n.name, "op_type": n.op_type, "lock": n.lock and n.lock.text} for n in listed]
         )
+
+
+def doctor(as_json: flags.Json = False) -> None:
+    """Say which backends work on this machine, and what to install for the others."""
+    with terminal(as_json) as screen:
+        from mpsearch.jobs.doctor import doctor as run_doctor
+
+        screen.stage("Trying each backend")
+        found = run_doctor()
+        cards = ", ".join(found.gpus) or ("present" if found.nvidia_gpu else "none")
+        screen.say(f"mpsearch {found.mpsearch}, Python {found.python}, {found.system}.")
+        screen.say(f"NVIDIA GPU: {cards}{f', with driver {found.driver}' if found.driver else ''}.", "")
+        for name, health in found.backends.items():
+            if works := health.environment:
+                screen.say(f"{name} {works.backend_version} works. QPS is {works.speed_label()}.", style="green")
+            else:
+                screen.say(f"{name} does not work: {health.cause}.", style="yellow")
+                screen.say(f"  {health.fix}")
+        if found.gpu_is_unusable:
+            screen.say("", "This machine has an NVIDIA GPU, but no backend can use it.", style="red")
+        elif found.auto:
+            screen.say("", f"--backend auto takes {found.auto}.")
+        screen.document(found.model_dump(mode="json"))
+        raise typer.Exit(GOAL_MISSED if found.gpu_is_unusable else 0)
 
 
 def _show(screen: Terminal, inspection: "Inspection") -> None:

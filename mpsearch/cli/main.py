@@ -29,6 +29,7 @@ for command in (
     production.export,
     diagnose.debug,
     diagnose.inspect,
+    diagnose.doctor,
     search.dashboard,
 ):
     app.command()(command)

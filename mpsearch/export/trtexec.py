@@ -1,55 +1,69 @@
 """A manifest as arguments of trtexec, quoted for a POSIX shell."""
 
+import mmap
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from mpsearch.backends.isolation.parent import Child, ChildSpec
+from mpsearch.backends.isolation.runtime import TENSORRT_PARSER, RuntimeSettings
+from mpsearch.backends.tensorrt.parser import CREATOR_SYMBOLS
 from mpsearch.export.manifest import Manifest
-from mpsearch.records.errors import some
+from mpsearch.records.errors import MpsearchError, some
 from mpsearch.records.formats import FP16, label
 from mpsearch.records.manifest import BuildSettings, Layer
-from mpsearch.records.signature import show_shape
+from mpsearch.records.signature import ShapeRange
+
+_EXPANDED = """Attention Celu Clip ConvTranspose Gemm GroupNormalization GRU HardSwish InstanceNormalization
+    LayerNormalization LogSoftmax LpNormalization LpPool LSTM Max Mean MeanVarianceNormalization Min Mish Mod ReduceL1
+    ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare RMSNormalization RNN RotaryEmbedding Shrink Sum Swish"""
+"""Op types that TensorRT's parser may turn into several layers that compute."""
 
 
 @dataclass(frozen=True)
 class Arguments:
-    words: list[str]
-    problems: list[str]
+    words: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
     """What trtexec cannot be told. The words then build something other than the manifest."""
-    cautions: Sequence[str] = ()
+    cautions: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return shlex.join(self.words)
 
 
 def strongly_typed(manifest: Manifest, mixed: str) -> Arguments:
-    words, problems = _build_words(manifest.build)
+    arguments = Arguments([f"--onnx={mixed}", "--stronglyTyped"])
+    _add_build(arguments, manifest.build, "--staticPlugins")
     if any(layer.op_type == "Attention" for layer in manifest.layers):
-        words.append("--decomposableAttentions=*")
-    return Arguments([f"--onnx={mixed}", "--stronglyTyped", *words], problems)
+        arguments.words.append("--decomposableAttentions=*")
+    return arguments
 
 
 def weakly_typed(manifest: Manifest, original: str) -> Arguments:
     """Returns the arguments for trtexec 8.4 to 10.x, which ignores a layer name that it does not find."""
-    words, problems = _build_words(manifest.build)
+    arguments = Arguments([f"--onnx={original}"])
     kept = [layer for layer in manifest.layers if layer.precision is not FP16 or layer.accumulator]
-    problems += [f"layer '{layer.name}' must be FP32, but {why}" for layer in kept if (why := _unwritable(layer))]
-    clamped = some(manifest.saturated_constants)
-    cautions = [f"mixed.onnx clamps {clamped}; a weakly typed build rounds by its own rule"] if clamped else []
+    if clamped := some(manifest.saturated_constants):
+        arguments.cautions.append(f"mixed.onnx clamps {clamped}; a weakly typed build rounds by its own rule")
     if any(layer.accumulator for layer in kept):
-        cautions.append("layers with an FP32 accumulator are given as FP32 here, so the manifest's QPS does not hold")
+        arguments.cautions.append(_given_as_fp32("layers with an FP32 accumulator"))
     if others := label(*dict.fromkeys(layer.precision for layer in kept if layer.precision is not FP16)):
-        cautions.append(f"the {others} layers are given as FP32 here, so the manifest's QPS does not hold")
-    head = [f"--onnx={original}"]
+        arguments.cautions.append(_given_as_fp32(f"the {others} layers"))
     if len(kept) < len(manifest.layers):
-        head.append("--fp16")
+        arguments.words.append("--fp16")
+        arguments.problems.extend(f"layer '{x.name}' must be FP32, but {why}" for x in kept if (why := _unwritable(x)))
         if writable := [layer for layer in kept if not _unwritable(layer)]:
-            precisions = ",".join(f"{layer.name}:fp32" for layer in writable)
-            # An output type on a layer that writes integers or booleans is an error.
-            outputs = ",".join(f"{layer.name}:fp32" for layer in writable if layer.float_output)
-            head += ["--precisionConstraints=obey", f"--layerPrecisions={precisions}"]
-            head += [f"--layerOutputTypes={outputs}"] if outputs else []
-    return Arguments([*head, *words], problems, cautions)
+            _add_pins(arguments, writable, _parsed_names(arguments, writable, manifest.build, Path(original)))
+    _add_build(arguments, manifest.build, "--plugins")
+    newer = [word.partition("=")[0] for word in arguments.words if word.startswith(("--builderOpt", "--dynamicPl"))]
+    arguments.cautions.extend(f"{flag} needs trtexec 8.6 or newer" for flag in dict.fromkeys(newer))
+    return arguments
+
+
+def _given_as_fp32(layers: str) -> str:
+    return f"{layers} are given as FP32 here, so the manifest's QPS does not hold"
 
 
 def _unwritable(layer: Layer) -> str | None:
@@ -60,17 +74,76 @@ def _unwritable(layer: Layer) -> str | None:
     return None
 
 
-def _build_words(build: BuildSettings) -> tuple[list[str], list[str]]:
-    dynamic = {name: shapes for name, shapes in build.shapes.items() if name in build.dynamic_inputs}
-    unwritable = [name for name in dynamic if set(name) & set(",'")]
-    problems = [f"trtexec cannot read the input name '{name}', so its shapes are not set" for name in unwritable]
-    words = []
-    for bound in ("min", "opt", "max"):
-        entries = [
-            f"{name}:{show_shape(getattr(item, bound))}" for name, item in dynamic.items() if name not in unwritable
-        ]
-        words += [f"--{bound}Shapes={','.join(entries)}"] if entries else []
+def _parsed_names(
+    arguments: Arguments, layers: Sequence[Layer], build: BuildSettings, original: Path
+) -> Mapping[str, list[str]]:
+    """Asks the installed parser for the layers of each node, since it numbers them with a counter of its own."""
+    if not (expanded := [layer.name for layer in layers if layer.op_type in _EXPANDED.split()]):
+        return {}
+    names: dict[str, list[str]] = {}
+    why = f"{original} is not here (--onnx)"
+    if original.is_file():
+        with closing(Child(ChildSpec(TENSORRT_PARSER, RuntimeSettings(build)))) as child:
+            try:
+                names, version = child.request("runtime", "layer_names", original), child.request("runtime", "version")
+                why = f"TensorRT {version} does not tell"
+            except MpsearchError as error:
+                why = f"TensorRT is not usable here: {str(error).removesuffix('.')}"
+    if unknown := [name for name in expanded if name not in names]:
+        arguments.problems.append(
+            f"TensorRT may expand {some(unknown)} into several layers, of which only the first is pinned. "
+            f"Only its parser knows the others' names, and {why}"
+        )
+    if several := [name for name in expanded if len(names.get(name, ())) > 1]:
+        arguments.cautions.append(
+            f"the layers of {some(several)} are named as TensorRT {version} names them. Another version's trtexec "
+            "may ignore those names and use FP16, so export where its own Python package is installed"
+        )
+    return names
+
+
+def _add_pins(arguments: Arguments, layers: Sequence[Layer], parsed: Mapping[str, list[str]]) -> None:
+    precisions = [name for layer in layers for name in dict.fromkeys([layer.name, *parsed.get(layer.name, ())])]
+    # An output type on a layer that writes integers or booleans is an error.
+    outputs = [name for layer in layers for name in parsed.get(layer.name, [layer.name] * layer.float_output)]
+    arguments.words.append("--precisionConstraints=obey")
+    for flag, names in (("--layerPrecisions", precisions), ("--layerOutputTypes", outputs)):
+        arguments.words.extend([f"{flag}={','.join(f'{name}:fp32' for name in names)}"] if names else [])
+
+
+def _add_build(arguments: Arguments, build: BuildSettings, static_plugin_flag: str) -> None:
+    _add_shapes(arguments, build)
+    words = arguments.words
     words += [] if build.tf32 else ["--noTF32"]
     words += [] if build.workspace is None else [f"--memPoolSize=workspace:{build.workspace}"]
     words += [] if build.optimization_level is None else [f"--builderOptimizationLevel={build.optimization_level}"]
-    return [*words, *(f"--staticPlugins={path}" for path in build.plugins)], problems
+    for path in build.plugins:
+        try:
+            dynamic = _has_creators(Path(path))
+        except (OSError, ValueError):
+            dynamic = False
+            arguments.cautions.append(f"{path} cannot be read here; if it exports getCreators, use --dynamicPlugins")
+        words.append(f"{'--dynamicPlugins' if dynamic else static_plugin_flag}={path}")
+
+
+def _has_creators(library: Path) -> bool:
+    """Looks for the symbol's name, because loading the library would run its code."""
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return any(content.find(b"\0%s\0" % symbol.encode()) >= 0 for symbol in CREATOR_SYMBOLS)
+
+
+def _add_shapes(arguments: Arguments, build: BuildSettings) -> None:
+    """trtexec takes the values of a shape tensor where it takes another input's shape."""
+    ranges: dict[str, ShapeRange] = {name: item for name, item in build.shapes.items() if name in build.dynamic_inputs}
+    ranges |= {name: item for name, item in build.integer_inputs.items() if name in (build.shape_inputs or ())}
+    if build.shape_inputs is None and build.integer_inputs:
+        arguments.cautions.append(
+            f"this manifest does not say whether {some(build.integer_inputs)} set a shape. If one does, add its values "
+            "from build.integer_inputs to the shapes, or trtexec takes them as 1"
+        )
+    for name in [name for name in ranges if set(name) & set(",'")]:
+        arguments.problems.append(f"trtexec cannot read the input name '{name}', so its shapes are not set")
+        del ranges[name]
+    for bound in ("min", "opt", "max") if ranges else ():
+        entries = (f"{name}:{'x'.join(map(str, getattr(item, bound))) or 'scalar'}" for name, item in ranges.items())
+        arguments.words.append(f"--{bound}Shapes={','.join(entries)}")

@@ -21,6 +21,10 @@ STOPPED_EARLY = (
     "The search stopped before it tried its best candidate, so a faster answer may exist. "
     "Run it again with more --timeout or --trials."
 )
+TF32_DROPPED = (
+    "TF32 is off, because no trial reaches this floor with it. `mpsearch optimize` with this floor searches without "
+    "TF32, and may find a faster answer."
+)
 EARLIER_RELEASE = (
     "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
     "Run `mpsearch optimize` again to check them."
@@ -79,6 +83,10 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
         yield f"If TensorRT gives its convolutions FP16 accumulators, the similarity is {worst:.6g} (emulated)."
     if result.built:
         yield f"{result.builder} builds it."
+
+
+def tf32_warning(why: str) -> str:
+    return f"TF32 is off, because {why}. The manifest says so; any other build must turn it off too."
 
 
 def convolution_warning(count: int, worst_case: float | None) -> str:

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from mpsearch.backends.isolation.parent import Child, ChildSpec, once_more_if_killed
-from mpsearch.backends.isolation.runtime import ENGINE_FILE, MODEL_FILE, RuntimeSettings
-from mpsearch.backends.selection import RUNTIMES
+from mpsearch.backends.isolation.runtime import ENGINE_FILE, MODEL_FILE, RUNTIMES, RuntimeSettings
+from mpsearch.cost.cards import card_in
 from mpsearch.export.manifest import Fingerprint, Manifest, load_matching, with_plugins, write_model
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.measurement import Environment
@@ -25,7 +25,9 @@ def build(
     model, identity = load_matching(manifest, model_path, allow_new_weights)
     inputs = [manifest_path, *model.files, *map(Path, manifest.build.plugins)]
     refuse_overwrite([output, Fingerprint.path_for(output)], inputs)
-    spec = ChildSpec(RUNTIMES["tensorrt"], RuntimeSettings(manifest.build), time_limit=_TIME_LIMIT)
+    card = card_in(manifest.environment.gpu)
+    capability = manifest.environment.compute_capability or (str(card.capability) if card else None)
+    spec = ChildSpec(RUNTIMES["tensorrt"], RuntimeSettings(manifest.build, capability=capability), 0, _TIME_LIMIT)
     with closing(Child(spec)) as child, staged(output.parent) as staging:
         try:
             environment: Environment = child.request("runtime", "build_environment")

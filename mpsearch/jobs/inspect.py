@@ -7,8 +7,7 @@ from pathlib import Path
 
 from mpsearch.analysis.reference import Peak, make_reference, observed_shapes, open_cpu
 from mpsearch.backends.isolation.parent import Child, ChildLostError, ChildSpec
-from mpsearch.backends.isolation.runtime import RuntimeSettings
-from mpsearch.backends.selection import RUNTIMES
+from mpsearch.backends.isolation.runtime import RUNTIMES, RuntimeSettings
 from mpsearch.cost.work import measure_work
 from mpsearch.data.random import default_shapes, random_samples
 from mpsearch.data.samples import load_samples

@@ -46,7 +46,7 @@ def run_optimize(path: Path, options: Options, progress: Progress) -> SearchResu
         if options.simplify:
             progress.stage("Simplifying")
             inputs = replace(inputs, model=simplify(model, inputs.samples.search, options, workspace.folder))
-        setup = observe(inputs, deadline, progress, workspace.tf32)
+        setup = observe(inputs, deadline, progress)
         with workspace.searching(setup, deadline, progress) as search, _cancelling_on_signals(deadline):
             search.run()
             result = workspace.export(search)

@@ -19,6 +19,7 @@ from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
+from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.options import Options, make_options
 from mpsearch.records.study import Checks, Description, FinalRun, Request, Validation
 from mpsearch.similarity import Comparer
@@ -61,7 +62,9 @@ def select(
                 winner = settle(StudyResults.of(model, study, request, checks), check, trial)
             point, final = winner.choice.point, FinalRun()
             if validator:
-                final = validator.run(point.assignment, source, progress)
+                final = validator.run(
+                    point.assignment, winner.results.build, source.engines(description.identity), progress
+                )
             elif checks.validations and point.trial not in checks.validations:
                 unchecked = f"Trial {point.trial} was not run on the validation samples. Pass --validate-data."
                 final = FinalRun(warnings=(unchecked,))
@@ -83,16 +86,16 @@ class _Validator:
         )
         recorded = options.model_copy(update={"backend": backend, "precisions": description.precisions})
         self._platform = select_platform(recorded, description.build.plugins, description.environment)
-        self._settings = RuntimeSettings(description.build, options.custom_ops)
 
-    def run(self, assignment: Assignment, source: OutputFolder, progress: Progress) -> FinalRun:
-        model, engine = self._model, source.engines / assignment.key / ENGINE_FILE
+    def run(self, assignment: Assignment, build: BuildSettings, engines: Path, progress: Progress) -> FinalRun:
+        settings = RuntimeSettings(build, self._options.custom_ops)
+        model, engine = self._model, engines / assignment.key / ENGINE_FILE
         if not self._samples:
             return FinalRun(warnings=self._warnings)
-        with open_observer(model, self._platform, self._settings) as observer:
+        with open_observer(model, self._platform, settings) as observer:
             unseen = make_reference(model, observer.run, self._samples, progress)
         kept = {assignment: engine} if engine.exists() else {}
-        with temporary_backend(model, self._platform, self._settings, kept) as backend:
+        with temporary_backend(model, self._platform, settings, kept) as backend:
             final = final_run(lambda: backend.build(assignment), None, unseen, self._comparer, self._options)
         return final.model_copy(update={"warnings": self._warnings})
 

@@ -1,15 +1,25 @@
 """Describes a model's inputs, with the limits that their readers put on valid values."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from onnx import TensorProto, helper
 
+from mpsearch.model.flow import reachable, value_sources
 from mpsearch.model.graph import Model, Node
-from mpsearch.model.kinds import KEEPS_VALUES
+from mpsearch.model.kinds import KEEPS_VALUES, Kind
 from mpsearch.records.errors import InputError
 from mpsearch.records.signature import InputSpec
 
 _TOKEN_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_SHAPE_SLOTS = {
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+    "Upsample": (1,),
+}
+"""The operands whose values set the shape of a result."""
 
 
 def input_specs(model: Model) -> list[InputSpec]:
@@ -39,6 +49,18 @@ def input_specs(model: Model) -> list[InputSpec]:
             )
         )
     return specs
+
+
+def shape_inputs(model: Model, candidates: Collection[str]) -> tuple[str, ...]:
+    """Returns the short integer inputs whose values set a shape, which makes them shape tensors in TensorRT."""
+    if not candidates:
+        return ()
+    slots = ((node, slot) for node in model.nodes for slot in _SHAPE_SLOTS.get(node.op_type, ()))
+    operands = [name for node, slot in slots for name in node.proto.input[slot : slot + 1]]
+    # A size that a model computes from its data is no shape tensor.
+    heavy = {name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes}
+    found = reachable(operands, value_sources(model), lambda name: name not in heavy)
+    return tuple(name for name in candidates if name in found)
 
 
 def _uses(model: Model, name: str, through: frozenset[str]) -> Iterator[tuple[Node, str]]:

@@ -16,6 +16,17 @@ class BackendUnavailableError(InputError):
     """The backend cannot run on this machine. Exit status 2."""
 
 
+class SetupError(BackendUnavailableError):
+    """A cause and its fix, which `mpsearch doctor` reports apart."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause.removesuffix("."), fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.fix}"
+
+
 class CandidateError(MpsearchError):
     """One candidate did not build or run. A search records it and goes on."""
 

@@ -146,6 +146,7 @@ class BuildSettings(Record):
     integer_inputs: dict[str, ShapeRange] = Field(
         {}, description="The range of values of short integer inputs, used if TensorRT takes them for shape tensors."
     )
+    shape_inputs: tuple[str, ...] | None = Field(None, description="Those of them that set a shape; null if unknown.")
     tf32: bool = True
     workspace: int | None = Field(None, description="MiB; null is the builder's default.")
     optimization_level: int | None = None

@@ -13,6 +13,8 @@ from mpsearch.records.reasons import Cause, Reason
 FaultKind = Literal["overflow", "underflow", "constant_range", "rounding", "fusion"]
 STUDY_FORMAT_VERSION = 2
 """Only a study with other formats than FP32 and FP16, or with FP32 accumulators, is of version 2."""
+TF32_OFF = "tf32 for the floor"
+"""This part of an identity marks a study that turned TF32 off by itself."""
 METHOD, CURRENT_METHOD = "method", "2"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
 LIBRARY_CODE = "library code"
@@ -156,15 +158,20 @@ class Identity(Record):
 
     def predecessor(self) -> "Identity":
         """The identity that the first release gave the same run."""
-        kept = {key: value for key, value in self.parts.items() if key not in (METHOD, LIBRARY_CODE)}
+        kept = {key: value for key, value in self.parts.items() if key not in (METHOD, LIBRARY_CODE, TF32_OFF)}
         return Identity(parts=kept | ({"metric": "l2"} if kept.get("metric") == "auto" else {}))
+
+    def with_tf32(self, allowed: bool) -> "Identity":
+        """A floor that TF32 misses has a study of its own, in the same folder and storage as that for other floors."""
+        kept = {key: value for key, value in self.parts.items() if key != TF32_OFF}
+        return Identity(parts=kept if allowed else kept | {TF32_OFF: "off"})
 
     def differences(self, now: "Identity") -> list[str]:
         now = now if self.is_current else now.predecessor()
         return [
             f"{key}: {self.parts.get(key, 'default')} there, {now.parts.get(key, 'default')} here"
             for key in self.parts | now.parts
-            if self.parts.get(key) != now.parts.get(key)
+            if self.parts.get(key) != now.parts.get(key) and key != TF32_OFF
         ]
 
 
@@ -188,6 +195,8 @@ class Description(Record):
     precisions: tuple[Precision, ...] = DEFAULT_PRECISIONS
     tf32: bool = False
     """Whether products in FP32 layers use TF32."""
+    qps_without_tf32: float | None = None
+    """The estimate for FP32, if the study is emulated with TF32 that the user did not ask for."""
     profile: Profile
     output_kinds: dict[str, OutputKind] = {}
     variants: tuple[str, ...] = ()

@@ -57,7 +57,9 @@ class Confirmation:
         """Raises CandidateError only if FP32 itself fails."""
         setup, study, unusable = self.setup, self.worker.study, self.fp32.measurement.scores.unusable
         try:
-            fp32, *results = self.meter.measure([point.assignment for point in (self.fp32, *group)], unusable)
+            fp32, *results = self.meter.measure(
+                [point.assignment for point in (self.fp32, *group)], unusable, final=True
+            )
         except CandidateError as error:
             if not group:
                 raise
@@ -66,11 +68,11 @@ class Confirmation:
                     self._measure([point])
                 return
             # Both may not fit on the device at once, which is no fault of the finalist. A crash is.
-            (fp32,), assignment = self.meter.measure([self.fp32.assignment], unusable), group[0].assignment
+            (fp32,), assignment = self.meter.measure([self.fp32.assignment], unusable, final=True), group[0].assignment
             crash = isinstance(error, ChildLostError) and setup.measurement(
                 assignment, setup.comparer.failed(error), None
             )
-            results = [crash or measure_one(self.meter, setup, assignment, unusable)]
+            results = [crash or measure_one(self.meter, setup, assignment, unusable, final=True)]
             if failure := results[0].scores.failure:
                 log.warning("Trial %d failed when it was measured again, and cannot win: %s", group[0].trial, failure)
         if self._baseline is None:

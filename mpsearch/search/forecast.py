@@ -85,8 +85,9 @@ class Forecast:
         ratios = [noise / predicted for moved, noise in seen if (predicted := emulated.predict(moved)) and noise]
         scaled = replace(emulated, site_noise=emulated.site_noise * (np.median(ratios) if ratios else 1))
         self.noise = scaled.fit([*seen, *((attempt.moved, noise) for attempt, noise in rejected)], sweeps=5)
-        attempts = [Attempt(moved, problem.goals.load(scores)) for moved, scores in usable]
-        self.budget = noise_budget([*attempts, *(attempt for attempt, _ in rejected)], self.noise, first_guess)
+        self.attempts = [Attempt(moved, problem.goals.load(scores)) for moved, scores in usable]
+        self.attempts += [attempt for attempt, _ in rejected]
+        self.budget = noise_budget(self.attempts, self.noise, first_guess)
         """The most noise that is expected to qualify."""
         curve = sorted((self._amplitude(moved), 1 - scores.similarity) for moved, scores in usable)
         self._amplitudes = np.array([0.0, *(amplitude for amplitude, _ in curve)])

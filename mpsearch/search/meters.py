@@ -86,8 +86,13 @@ class Meter(Protocol):
     def rejection(self, assignment: Assignment) -> Scores | None:
         """Returns scores that show the assignment to fail, if it can find such for much less than a trial costs."""
 
-    def measure(self, assignments: Sequence[Assignment], unusable: Mapping[str, str]) -> list[Measurement]:
-        """Measures them side by side. See `Scores.unusable`. Raises CandidateError if any does not build or run."""
+    def measure(
+        self, assignments: Sequence[Assignment], unusable: Mapping[str, str], final: bool = False
+    ) -> list[Measurement]:
+        """Measures them side by side. See `Scores.unusable`. Raises CandidateError if any does not build or run.
+
+        A `final` timing must also hold in a sustained run.
+        """
 
     def build(self, assignment: Assignment) -> Engine: ...
 
@@ -115,10 +120,12 @@ def open_meters(setup: Setup, folder: Path, timing_cache: Path, deadline: Deadli
         yield [EmulatedMeter(setup, emulation_policy(inputs.options, setup.problem, setup.reference), setup.screen)]
 
 
-def measure_one(meter: Meter, setup: Setup, assignment: Assignment, unusable: Mapping[str, str]) -> Measurement:
+def measure_one(
+    meter: Meter, setup: Setup, assignment: Assignment, unusable: Mapping[str, str], final: bool = False
+) -> Measurement:
     """A candidate that does not build or run gets similarity 0, its reason, and no timing."""
     try:
-        return meter.measure([assignment], unusable)[0]
+        return meter.measure([assignment], unusable, final)[0]
     except CandidateError as error:
         return setup.measurement(assignment, setup.comparer.failed(error), None)
 
@@ -133,7 +140,9 @@ class EmulatedMeter:
     def rejection(self, assignment: Assignment) -> Scores | None:
         return self.screen.rejection(assignment)
 
-    def measure(self, assignments: Sequence[Assignment], unusable: Mapping[str, str]) -> list[Measurement]:
+    def measure(
+        self, assignments: Sequence[Assignment], unusable: Mapping[str, str], final: bool = False
+    ) -> list[Measurement]:
         return [
             self.setup.measurement(item, self.screen.full(item), estimate(self.setup.seconds, item))
             for item in assignments
@@ -174,12 +183,17 @@ class EngineMeter:
         scores = screen.rejection(assignment) or screen.full(assignment)
         return None if self.setup.problem.goals.passes(scores) else scores
 
-    def measure(self, assignments: Sequence[Assignment], unusable: Mapping[str, str]) -> list[Measurement]:
+    def measure(
+        self, assignments: Sequence[Assignment], unusable: Mapping[str, str], final: bool = False
+    ) -> list[Measurement]:
         setup = self.setup
         with ExitStack() as stack:
             engines = [stack.enter_context(closing(self.backend.build(assignment))) for assignment in assignments]
             scores = list(map(partial(self._score, dict(unusable)), assignments, engines))
             timings = time_interleaved([engine.timer(setup.inputs.samples.timing) for engine in engines])
+            if final:
+                pairs = zip(engines, timings, strict=True)
+                timings = [engine.sustained(setup.inputs.samples.timing, timing) for engine, timing in pairs]
         if setup.screen:
             scores = list(map(partial(with_headroom, setup.screen.scorer), assignments, scores))
         return list(map(setup.measurement, assignments, scores, timings))

@@ -12,6 +12,7 @@ from mpsearch.search.forecast import Forecast
 from mpsearch.search.meters import Meter
 from mpsearch.search.proposals import Rejections, State, Strategy
 from mpsearch.search.proposals.ladder import fill_front
+from mpsearch.search.proposals.near_misses import work_back
 from mpsearch.search.proposals.repair import repair
 from mpsearch.search.proposals.sampler import Sampler
 from mpsearch.search.proposals.seeds import seeds
@@ -19,7 +20,7 @@ from mpsearch.search.proposals.target import reach_target
 from mpsearch.search.space import Space
 from mpsearch.search.study import Candidate, Trial
 
-_PLANNED: tuple[Strategy, ...] = (repair, reach_target, fill_front)
+_PLANNED: tuple[Strategy, ...] = (repair, work_back, reach_target, fill_front)
 
 
 class Planner:

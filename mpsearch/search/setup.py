@@ -22,8 +22,9 @@ from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
 from mpsearch.data.samples import Samples, load_samples
 from mpsearch.export.manifest import Manifest
+from mpsearch.export.verdict import tf32_warning
 from mpsearch.model.graph import Model
-from mpsearch.model.inputs import input_specs
+from mpsearch.model.inputs import input_specs, shape_inputs
 from mpsearch.model.kinds import Kind
 from mpsearch.model.layers import from_layers
 from mpsearch.model.pins import resolve_pins
@@ -59,6 +60,7 @@ def load_inputs(model: Model, options: Options, manifest: Manifest | None = None
         shapes=samples.shapes,
         dynamic_inputs=tuple(spec.name for spec in specs if spec.dims != samples.shapes[spec.name].opt),
         integer_inputs=samples.integer_inputs | (recorded.integer_inputs if recorded else {}),
+        shape_inputs=shape_inputs(model, samples.integer_inputs),
         plugins=tuple(map(str, options.plugins)),
         **options.model_dump(include={"tf32", "workspace", "optimization_level", "include_transfers"}),
     )
@@ -85,6 +87,15 @@ class Setup:
     """What the samples and their variants do not cover."""
     validation_warnings: tuple[str, ...]
 
+    def qps_without_tf32(self) -> float | None:
+        """Returns the estimate for exact FP32, which an emulated study can give for any floor, if TF32 may go."""
+        inputs, model = self.inputs, self.problem.model
+        emulated = inputs.platform.environment.qps_source == "estimated"
+        if not (emulated and self.kernels.tf32) or "tf32" in inputs.options.model_fields_set:
+            return None
+        exact = roofline(model, self.problem.work, inputs.platform.card, replace(self.kernels, tf32=False))
+        return 1 / exact.total(model.all_fp32())
+
     def measurement(self, assignment: Assignment, scores: Scores, timing: Timing | None) -> Measurement:
         model, narrowed = self.problem.model, assignment.narrowed
         return Measurement(
@@ -105,8 +116,7 @@ def require_something_to_search(model: Model) -> None:
         raise InputError(f"{model.path} has no FP32 node that can run in FP16, so there is nothing to search.")
 
 
-def observe(inputs: Inputs, deadline: Deadline, progress: Progress, tf32: bool | None = None) -> Setup:
-    """`tf32` is the setting of the study that the search goes on in, if there is one."""
+def observe(inputs: Inputs, deadline: Deadline, progress: Progress) -> Setup:
     model, samples, options = inputs.model, inputs.samples, inputs.options
     pinned, pinned_fp16 = resolve_pins(model, options.fp32, options.fp16)
     seeds = [from_layers(model, Manifest.load(path).layers) for path in filter(None, [options.from_manifest])]
@@ -122,20 +132,19 @@ def observe(inputs: Inputs, deadline: Deadline, progress: Progress, tf32: bool |
     for name, kind in seen.comparer.kinds.items():
         log.info("'%s' is judged as %s.", name, kind.describe())
     guarded = decisions.held() | seen.held | guards.held | refused_nodes(model)
-    kernels, screen, warnings = inputs.platform.kernels, None, seen.warnings
+    kernels, screen, objection, warnings = inputs.platform.kernels, None, None, seen.warnings
     kernels = replace(kernels, tf32=kernels.tf32 and options.tf32 and any(n.kind is Kind.HEAVY for n in model.nodes))
     progress.stage("Emulator")
     if on_cpu:
         references = [seen.reference, *filter(None, [unseen])]
         scorer = EmulatedScorer(model, references, seen.comparer, kernels, options, deadline)
-        if kernels.tf32 and tf32 is None and "tf32" not in options.model_fields_set:
+        if kernels.tf32 and "tf32" not in options.model_fields_set:
             with deadline.limited(None):
                 objection = _objection_to_tf32(scorer, decisions.held())
-            if objection:
-                tf32, warnings = False, (*warnings, f"TF32 is off, and the manifest says so, because {objection}.")
-        screen = Screen(scorer.without_tf32() if tf32 is False else scorer)
+        screen = Screen(scorer.without_tf32() if objection else scorer)
         guarded = _overflowing_sums(screen.scorer, options.accumulate) | guarded
-    if tf32 is False:
+    if objection:
+        warnings = (*warnings, tf32_warning(objection))
         build = inputs.settings.build.model_copy(update={"tf32": False})
         inputs, kernels = replace(inputs, settings=replace(inputs.settings, build=build)), replace(kernels, tf32=False)
     held = {position: reason for position, reason in guarded.items() if not pinned_fp16[position]}

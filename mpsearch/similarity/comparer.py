@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from mpsearch.records.errors import InputError, suggestion
+from mpsearch.records.formats import Floats
 from mpsearch.records.manifest import OutputKind
 from mpsearch.records.measurement import Goals, OutputScore, Scores
 from mpsearch.records.options import Options
@@ -20,7 +21,7 @@ _RELATIVE_L2 = {AUTO, "l2"}
 LEAST_MARGIN = 1.25
 _MOST_MARGIN = 3.0
 _DEVIATIONS = 4.0
-"""On unseen data the error may reach its mean plus 4 standard deviations, taken as 1.25 to 3 times the worst seen."""
+"""On unseen data the error may lie this many standard deviations above its mean, on a linear or a log scale."""
 Row = dict[str, Comparison]
 
 
@@ -148,9 +149,18 @@ def summarize(comparisons: Mapping[int, Comparison]) -> OutputScore:
         bound = LEAST_MARGIN * error
     else:
         error = float(errors.max())
-        bound = float(np.clip(errors.mean() + _DEVIATIONS * errors.std(), LEAST_MARGIN * error, _MOST_MARGIN * error))
+        bound = float(np.clip(_expected_worst(errors), LEAST_MARGIN * error, _MOST_MARGIN * error))
     worst = sorted(((index, item.similarity) for index, item in comparisons.items()), key=lambda pair: pair[1])
     return OutputScore(similarity=1 - error, cautious=max(0.0, 1 - bound), worst_samples=tuple(worst[:3]))
+
+
+def _expected_worst(errors: Floats) -> float:
+    """A model that amplifies rounding has errors with a long tail, so a prediction bound on a log scale counts too."""
+    bound = float(errors.mean() + _DEVIATIONS * errors.std())
+    if len(logs := np.log(errors[errors > 0])) > 1:
+        spread = logs.std(ddof=1) * np.sqrt(1 + 1 / len(logs))
+        bound = max(bound, float(np.exp(logs.mean() + _DEVIATIONS * spread)))
+    return bound
 
 
 def _with_variants(given: Mapping[int, Comparison], derived: Mapping[str, Comparison]) -> OutputScore:

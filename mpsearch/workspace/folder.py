@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from mpsearch.records.base import Record
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options
-from mpsearch.records.study import Identity, Published
+from mpsearch.records.study import TF32_OFF, Identity, Published
 from mpsearch.system.files import STAGING_PREFIX, file_digest, read_text, staged, write_atomically, writing
 from mpsearch.system.user_code import split_reference
 
@@ -75,11 +75,20 @@ class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._own = path, path / OWN_FOLDER
         self.study, self._ledger_file = path / STUDY, self._own / "ledger.json"
-        self.engines, self.artifacts = self._own / "engines", self._own / "artifacts"
+        self._engines, self.artifacts = self._own / "engines", self._own / "artifacts"
         self.timing_cache = self._own / "timing.cache"
         self.scratch = self._own
         """Where files that are only tried may be written."""
         self._publishing = filelock.FileLock(self._own / "publish.lock")
+
+    def engines(self, identity: Identity) -> Path:
+        return self._engines / "no-tf32" if TF32_OFF in identity.parts else self._engines
+
+    def follow(self, identity: Identity) -> None:
+        """Makes this the study of a folder that is claimed."""
+        with self._publishing:
+            if (ledger := self.ledger()) and ledger.identity != identity:
+                self._write(ledger.model_copy(update={"identity": identity}))
 
     def ledger(self) -> Ledger | None:
         if not self._ledger_file.exists():
@@ -187,7 +196,7 @@ class OutputFolder:
         self.check_ours(RESULTS)
         for name in (ENGINE, ENGINE_LAYERS):
             if (self.path / name).exists():
-                with staged(self.engines / published.assignment) as staging:
+                with staged(self.engines(identity) / published.assignment) as staging:
                     shutil.copyfile(self.path / name, staging / name)
 
     def _adopt(self, identity: Identity, storage: str | None) -> None:
@@ -203,7 +212,7 @@ class OutputFolder:
 
     def _is_used(self) -> bool:
         ledger = self.ledger()
-        return bool(ledger and (ledger.files or self.artifacts.exists() or any(self.engines.glob("*"))))
+        return bool(ledger and (ledger.files or self.artifacts.exists() or any(self._engines.glob("*"))))
 
     def _write(self, ledger: Ledger) -> None:
         write_atomically(self._ledger_file, ledger.model_dump_json(indent=2))

@@ -110,7 +110,7 @@ def publish(winner: Winner, final: FinalRun, source: OutputFolder, target: Outpu
     )  # fmt: skip
     if results.checks != study.checks() and (target is source or final.validation):
         study.save(results.checks)
-    engine = source.engines / choice.point.assignment.key / ENGINE_FILE
+    engine = source.engines(study.description.identity) / choice.point.assignment.key / ENGINE_FILE
     with target.publishing() as staging:
         for name, text in ((files.MANIFEST, manifest.to_json()), (files.PARETO, to_csv(front)), (files.REPORT, report)):
             (staging / name).write_bytes(text.encode())

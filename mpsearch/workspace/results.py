@@ -14,8 +14,8 @@ from mpsearch.model.graph import Model
 from mpsearch.model.layers import to_layers
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP16, Precision, format_version
-from mpsearch.records.manifest import Figures, Outcome
-from mpsearch.records.measurement import Choice, Point, find_origin
+from mpsearch.records.manifest import BuildSettings, Figures, Outcome
+from mpsearch.records.measurement import Choice, OutputScore, Point, Scores, Timing, find_origin
 from mpsearch.records.reasons import Reason
 from mpsearch.records.study import BuildOutcome, Checks, Findings, Request
 from mpsearch.search.choice import choose, finalists, judge, with_confirmations, with_refusals
@@ -36,14 +36,24 @@ class StudyResults:
 
     Empty while the search is still running.
     """
+    drops_tf32: bool = False
+    """No trial qualifies, so the FP32 point stands for the reference itself, which has no TF32."""
 
     @classmethod
     def of(cls, model: Model, study: StoredStudy, request: Request, checks: Checks) -> Self:
         points, confirmations = with_refusals(study.points(), checks), study.confirmations()
         if (fp32 := find_origin(points, "fp32")) is None:
             raise InputError(f"The study in {study.database.label} has no finished trial yet. Run `mpsearch optimize`.")
+        if (qps := study.description.qps_without_tf32) and not any(point.qualifies(request.goals) for point in points):
+            exact = _as_reference(fp32, qps)
+            return cls(model, study, request, checks, [exact if p is fp32 else p for p in points], [exact], True)
         contenders = with_confirmations(finalists(points, fp32, request.goals, confirmations), confirmations)
         return cls(model, study, request, checks, with_confirmations(points, confirmations), contenders)
+
+    @property
+    def build(self) -> BuildSettings:
+        build = self.study.description.build
+        return build.model_copy(update={"tf32": False}) if self.drops_tf32 else build
 
     @cached_property
     def findings(self) -> dict[Precision, Findings | None]:
@@ -112,13 +122,14 @@ class StudyResults:
             latency_p50_ms=timing.latency_p50_ms,
             latency_p99_ms=timing.latency_p99_ms,
             validation_similarity=validation.similarity if validation else None,
-            tf32=description.tf32,
+            tf32=description.tf32 and not self.drops_tf32,
             worst_case_similarity=self.checks.worst_cases.get(point.trial),
             built=False if point.refused else build.built,
             builder=build.builder,
             variants=tuple(label for label in description.variants if label not in unusable),
             warnings=(
                 *description.warnings,
+                *[verdict.TF32_DROPPED] * self.drops_tf32,
                 *(f"A sample {label} could not be checked: {why}." for label, why in unusable.items()),
                 *[verdict.STOPPED_EARLY] * self.stopped_early,
                 *self._convolution_warnings(point),
@@ -134,7 +145,7 @@ class StudyResults:
             model=description.model,
             result=outcome,
             data=description.data,
-            build=description.build,
+            build=self.build,
             environment=description.environment,
             saturated_constants=tuple(name for name in clamped if clamped[name]),
             underflowing_constants=tuple(name for name in clamped if not clamped[name]),
@@ -177,6 +188,12 @@ class StudyResults:
             and bool(everything and everything.measurement.timing)
             and not verdict.faster_than(self.contenders[0], self.points, self.request.goals)
         )
+
+
+def _as_reference(fp32: Point, qps: float) -> Point:
+    outputs = dict.fromkeys(fp32.measurement.scores.outputs, OutputScore(similarity=1, cautious=1))
+    update = {"scores": Scores(outputs=outputs, noise=0), "timing": Timing(qps=qps, source="estimated")}
+    return replace(fp32, measurement=fp32.measurement.model_copy(update=update))
 
 
 def _baseline(point: Point | None) -> Figures | None:

@@ -22,7 +22,7 @@ from mpsearch.workspace.publish import SearchResult, publish, settle
 from mpsearch.workspace.results import StudyResults
 from mpsearch.workspace.studies import (
     default_folder,
-    earlier_front,
+    earlier_fronts,
     find_study,
     identify_study,
     open_database,
@@ -40,17 +40,14 @@ class Workspace:
         self._model = identify(inputs.model)
         self._identity = identify_study(self._model, inputs)
         self.folder = OutputFolder(options.out or default_folder(path, self._identity))
-        self._found = None
+        found = None
         if self._storage or self.folder.study.exists():
-            self._found = find_study(self._database, self._identity, inputs.platform.environment, options.new_study)
-        read, published = [*inputs.model.files, *files_read(options)], self._found.published() if self._found else None
-        stack.enter_context(self.folder.claimed(self._identity, self._storage, read, published))
-
-    @property
-    def tf32(self) -> bool | None:
-        """The setting of the study that this run goes on in. Its measurements compare only with that."""
-        description = self._found.description if self._found else None
-        return description.build.tf32 if description and description.identity.is_current else None
+            found = find_study(self._database, self._identity, inputs.platform.environment, options.new_study)
+        # Whether TF32 stays on is known only later. Until then the folder keeps the study that it has.
+        last = self.folder.ledger() or (found.description if found else None)
+        identity = last.identity if last and last.identity.with_tf32(True) == self._identity else self._identity
+        read, published = [*inputs.model.files, *files_read(options)], found.published() if found else None
+        stack.enter_context(self.folder.claimed(identity, self._storage, read, published))
 
     @cached_property
     def _database(self) -> Database:
@@ -61,7 +58,9 @@ class Workspace:
         """Makes or joins the study, and yields this worker's search in it."""
         model, options, folder = setup.inputs.model, setup.inputs.options, self.folder
         searched = identify(model) if options.simplify else self._model
-        self._study = study = resume_or_create(self._database, self._found, setup, self._identity, searched)
+        identity = self._identity.with_tf32(setup.inputs.settings.build.tf32 == options.tf32)
+        self._study = study = resume_or_create(self._database, setup, identity, searched)
+        folder.follow(identity)
         self._request = Request(
             goals=setup.problem.goals,
             output_floor=options.output_floor,
@@ -69,10 +68,11 @@ class Workspace:
             command=optimize_command(self._path, options, self._storage),
         )
         study.save(self._request)
-        setup = replace(setup, seeds=[*setup.seeds, *earlier_front(self._database, self._identity)])
+        setup = replace(setup, seeds=[*setup.seeds, *earlier_fronts(self._database, identity)])
         workers = Workers(study, deadline)
         recorder = TrialRecorder(study, workers, model, self._request, folder.artifacts)
-        with workers.beating(), open_meters(setup, folder.engines, folder.timing_cache, deadline) as meters:
+        engines = folder.engines(identity)
+        with workers.beating(), open_meters(setup, engines, folder.timing_cache, deadline) as meters:
             yield Search(setup, Worker(study, recorder, workers, deadline, progress), meters)
 
     def export(self, search: Search) -> SearchResult:

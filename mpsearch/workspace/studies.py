@@ -16,7 +16,7 @@ from mpsearch.records.formats import format_version, label
 from mpsearch.records.manifest import MetricSettings, ModelIdentity
 from mpsearch.records.measurement import Environment, Origin
 from mpsearch.records.options import Options
-from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, Description, Identity, Profile
+from mpsearch.records.study import CURRENT_METHOD, LIBRARY_CODE, METHOD, TF32_OFF, Description, Identity, Profile
 from mpsearch.search.choice import pareto_front
 from mpsearch.search.setup import Inputs, Setup
 from mpsearch.system.files import file_digest
@@ -103,6 +103,7 @@ def open_study(folder: OutputFolder, storage: str | None) -> Iterator[StoredStud
         studies = find_studies(database)
         identities = [ledger.identity] if ledger else [item.identity for item in studies.values()]
         earlier = [identity.predecessor() for identity in identities if identity.is_current]
+        earlier += [identity.with_tf32(True) for identity in identities if TF32_OFF in identity.parts]
         latest = [identity for identity in identities if identity not in earlier]
         stores = (_study_of(database, studies, identity) for identity in (*latest, *earlier))
         if len(latest) != 1 or (store := next(filter(None, stores), None)) is None:
@@ -116,11 +117,17 @@ def _study_of(database: Database, studies: Mapping[str, Description], identity: 
     )
 
 
-def find_study(database: Database, identity: Identity, environment: Environment, new_study: bool) -> StoredStudy | None:
-    """The study to resume or join, else its predecessor, else None. Refuses one that does not compare."""
+def _related(database: Database, identity: Identity) -> Iterator[StoredStudy]:
+    """Yields the studies of this run: without TF32, with it, and that of an earlier release."""
     studies = find_studies(database)
-    mine = _study_of(database, studies, identity) or _study_of(database, studies, identity.predecessor())
-    if mine:
+    identities = identity.with_tf32(False), identity.with_tf32(True), identity.predecessor()
+    return filter(None, (_study_of(database, studies, item) for item in identities))
+
+
+def find_study(database: Database, identity: Identity, environment: Environment, new_study: bool) -> StoredStudy | None:
+    """Returns a study of this run, or of its predecessor, or None. Refuses one that does not compare."""
+    studies = find_studies(database)
+    if mine := next(_related(database, identity), None):
         theirs, ours = mine.description.environment.backend_version, environment.backend_version
         if theirs == ours or environment.backend == "emulate":
             return mine
@@ -137,19 +144,18 @@ def find_study(database: Database, identity: Identity, environment: Environment,
     raise InputError(f"The study in {database.label} is not comparable with this run ({'; '.join(differences)}). {fix}")
 
 
-def earlier_front(database: Database, identity: Identity) -> list[tuple[Assignment, Origin]]:
-    """The front of the study that an earlier release made for this run, if the database holds one."""
-    earlier = _study_of(database, find_studies(database), identity.predecessor())
-    if earlier is None or (request := earlier.request()) is None:
-        return []
-    return [(point.assignment, "earlier-study") for point in pareto_front(earlier.points(), request.goals)]
+def earlier_fronts(database: Database, identity: Identity) -> Iterator[tuple[Assignment, Origin]]:
+    """Yields the front of each other study of this run."""
+    for study in _related(database, identity):
+        if study.description.identity != identity and (request := study.request()):
+            yield from ((point.assignment, "earlier-study") for point in pareto_front(study.points(), request.goals))
 
 
 def default_folder(model: Path, identity: Identity) -> Path:
     """Named after the identity; but a folder that an earlier release made for this run is used again."""
     own, earlier = (Path("studies", f"{model.stem}-{item.name}") for item in (identity, identity.predecessor()))
     ledger = None if own.exists() else OutputFolder(earlier).ledger()
-    return earlier if ledger and ledger.identity in (identity, identity.predecessor()) else own
+    return earlier if ledger and ledger.identity.with_tf32(True) in (identity, identity.predecessor()) else own
 
 
 def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Description:
@@ -172,6 +178,7 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
         held_causes={position: reason.cause.name for position, reason in problem.held.items()},
         precisions=options.precisions,
         tf32=setup.kernels.tf32,
+        qps_without_tf32=setup.qps_without_tf32(),
         profile=Profile(
             multiply_adds=problem.work.multiply_adds, activations=problem.work.activations, peaks=np.array(peaks)
         ),
@@ -181,20 +188,21 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
     )
 
 
-def resume_or_create(
-    database: Database, found: StoredStudy | None, setup: Setup, identity: Identity, model: ModelIdentity
-) -> StoredStudy:
-    if found:
+def resume_or_create(database: Database, setup: Setup, identity: Identity, model: ModelIdentity) -> StoredStudy:
+    related = list(_related(database, identity))
+    if found := next((study for study in related if study.description.identity == identity), None):
         found.complete_copies()
-        name, finished = found.description.identity.name, len(found.points())
-        if found.description.identity.is_current:
-            log.info("Resuming study %s, which has %d finished trials.", name, finished)
-            return found
+        log.info("Resuming study %s, which has %d finished trials.", identity.name, len(found.points()))
+        return found
+    for other in related:
+        other.complete_copies()
+        current = other.description.identity.is_current
         log.info(
-            "Keeping study %s, which has %d finished trials. An earlier release scored them in another way, so the "
-            "search goes on in a new study beside it, from its front.",
-            name,
-            finished,
+            "Keeping study %s, which has %d finished trials. %s, so the search goes on in a new study beside it, "
+            "from its front.",
+            other.description.identity.name,
+            len(other.points()),
+            "This floor needs another TF32 setting" if current else "An earlier release scored them in another way",
         )
     environment, options = setup.inputs.platform.environment, setup.inputs.options
     speed = (

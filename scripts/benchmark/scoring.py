@@ -85,13 +85,14 @@ class Scorer:
         self.unseen = [dict(np.load(path)) for path in sorted((folder / "heldout").glob("*.npz"))]
         self.expected = run_all(onnx.load(folder / "model.onnx"), self.unseen)
 
-    def qps(self, fp16: Mask) -> float:
-        return 1 / self.cost.total(Assignment.of(fp16))
+    def qps(self, fp16: Mask, wide: Mask | None = None) -> float:
+        return 1 / self.cost.total(Assignment.of(fp16).with_wide(self.model.mask() if wide is None else wide))
 
     def score(self, path: Path) -> Score:
         mixed = onnx.load(path)
         types = element_types(mixed)
-        fp16, casts = self._assignment(mixed, types), sum(node.op_type == "Cast" for node in mixed.graph.node)
+        wide, casts = self._wide(mixed, types), sum(node.op_type == "Cast" for node in mixed.graph.node)
+        fp16 = self._assignment(mixed, types) | wide
         round_honestly(mixed, types)
         errors = [
             np.linalg.norm(got.astype(float) - want) / np.linalg.norm(want.astype(float))
@@ -100,7 +101,22 @@ class Scorer:
         ]
         shares = self.work.shares(fp16)
         error = float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
-        return Score(error, shares.multiply_adds, shares.activations, self.qps(fp16), casts)
+        return Score(error, shares.multiply_adds, shares.activations, self.qps(fp16, wide), casts)
+
+    def _wide(self, mixed: onnx.ModelProto, types: dict[str, int]) -> Mask:
+        """The products and sums with Casts from FP16 before them and only one to FP16 after, which TensorRT fuses."""
+        casts = [node for node in mixed.graph.node if node.op_type == "Cast"]
+        raised = {node.output[0] for node in casts if types.get(node.input[0]) == HALF}
+        lowered = {node.input[0] for node in casts if types.get(node.output[0]) == HALF}
+        lowered -= {name for node in mixed.graph.node if node.op_type != "Cast" for name in node.input}
+        names = [
+            node.name
+            for node in mixed.graph.node
+            if lowered.issuperset(node.output)
+            and raised.issuperset(name for name in node.input if types.get(name) == TensorProto.FLOAT)
+        ]
+        known = self.model.by_name
+        return self.model.mask(known[name].position for name in names if name in known) & self.model.can_widen
 
     def _assignment(self, mixed: onnx.ModelProto, types: dict[str, int]) -> Mask:
         """The file's precisions on the original nodes. One that a tool fused away takes that of its reader."""

@@ -39,3 +39,11 @@ def test_a_runtime_that_lists_only_its_cpu_nodes_still_runs_on_the_device():
     session.get_outputs.return_value = session.get_input_memory_infos.return_value = []
     session.get_output_memory_infos.return_value = [SimpleNamespace(name="WebGPU_Buf")]
     assert ProviderRunner(session, "webgpu", False).placement().on_cpu == {"size": "Shape"}
+
+
+def test_a_light_node_on_the_cpu_is_named_unless_it_works_on_shapes(webgpu, caplog):
+    text = """g (float[n,2,2] x) => (float[n] y) { a = Relu(x) [light] d = Det(a)
+        s = Shape(a) [sizes] n = Gather(s, first) r = Reshape(d, n) y = Relu(r) }"""
+    model = load(parse(text, first=[0]))
+    with temporary_backend(model, webgpu, SETTINGS) as backend, closing(backend.build(model.all_fp32())):
+        assert "no GPU kernel for light, and" in caplog.text

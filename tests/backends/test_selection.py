@@ -5,6 +5,7 @@ import pytest
 
 from mpsearch.backends import selection
 from mpsearch.backends.isolation.runtime import Latencies
+from mpsearch.backends.nvidia import device_variables
 from mpsearch.backends.timing import summarize, time_interleaved
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.options import Options
@@ -51,3 +52,10 @@ def test_timers_take_turns():
     first, second = time_interleaved([timer("a", 0.01), timer("b", 0.02)])
     assert (first.qps, second.qps, second.latency_p99_ms) == pytest.approx((100, 50, 20))
     assert order[-20:] == ["a", "b"] * 10
+
+
+def test_devices_count_as_in_nvidia_smi_unless_the_user_has_listed_some(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert device_variables(1) == {"CUDA_VISIBLE_DEVICES": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
+    assert device_variables(1) == {"CUDA_VISIBLE_DEVICES": "5"}

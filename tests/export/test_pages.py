@@ -56,7 +56,7 @@ def test_the_report(browser, result):
     drawn = browser.find_elements(By.CSS_SELECTOR, "#front .trace")[1].find_elements(By.CSS_SELECTOR, ".point")
     assert len(drawn) == len(result.front) > 2
     legend = [item.text for item in browser.find_elements(By.CSS_SELECTOR, "#front .legendtext")]
-    assert {"FP32", "all-FP16", "chosen", "floor 0.99"} <= set(legend)
+    assert {"FP32 (TF32)", "all-FP16", "chosen", "floor 0.99"} <= set(legend)
     assert browser.find_element(By.ID, "verdict").text == result.verdict
     assert HOSTILE in browser.find_element(By.TAG_NAME, "details").get_attribute("textContent")
     buttons = [item.get_attribute("data-title") for item in browser.find_elements(By.CSS_SELECTOR, ".modebar-btn")]

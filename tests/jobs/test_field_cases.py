@@ -44,8 +44,9 @@ def test_case(name, cli, built):
         "--build-check",
         *flags,
     )
-    outcome, mixed = mpsearch.Manifest.load("out/manifest.json").result, onnx.load("out/mixed.onnx")
-    assert outcome.built is built and len(outcome.warnings) == (not built)
+    manifest = mpsearch.Manifest.load("out/manifest.json")
+    outcome, mixed = manifest.result, onnx.load("out/mixed.onnx")
+    assert outcome.built is built and len(outcome.warnings) == (not built) + (not manifest.build.tf32)
     assert outcome.fp16_mac_share >= case.macs - 0.02
     original = PlainSession(load_model(Path("model.onnx")))
     for sample in samples_in("heldout"):

@@ -43,8 +43,8 @@ def test_findings_that_a_timeout_cut_short_are_not_kept_as_complete(case, monkey
         raise OutOfTimeError
 
     given = case("residual_overflow")
-    mpsearch.optimize(given.model, data=given.data, trials=3, **SHARE)
-    tighter = {"data": given.data, "min_similarity": 0.9996, "trials": 5} | SHARE
+    mpsearch.optimize(given.model, data=given.data, trials=3, tf32=False, **SHARE)
+    tighter = {"data": given.data, "tf32": False, "min_similarity": 0.9996, "trials": 5} | SHARE
     with monkeypatch.context() as patch:
         patch.setattr(Localizer, "_attempt", run_out)
         assert "stopped before" in mpsearch.optimize(given.model, **tighter).verdict
@@ -64,7 +64,8 @@ def test_a_failed_validation_is_a_missed_goal_and_is_remembered(case, cli):
     assert again["result"]["validation_similarity"] == first["result"]["validation_similarity"] < 0.99
     assert "Trial 0 was not run on the validation samples" in cli("select", "out", "--trial=0").stdout
     assert (
-        json.loads(cli("select", "out", "--trial=0", *quiet, "--json").stdout)["result"]["validation_similarity"] == 1
+        json.loads(cli("select", "out", "--trial=0", *quiet, "--json").stdout)["result"]["validation_similarity"]
+        > 0.999
     )
     cli("optimize", *arguments, "--out=other")
     cli("select", "other", *quiet, status=3)

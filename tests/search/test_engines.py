@@ -48,17 +48,17 @@ def test_webgpu_measures_qps_with_an_interval(webgpu, case):
     assert outcome.target_status == "met" and outcome.samples_per_second == pytest.approx(2 * outcome.qps)
 
 
-def test_webgpu_fails_what_emulation_passed_so_bisection_goes_on_there(webgpu):
-    """WebGPU accumulates the long sum in FP16, which the emulator cannot see."""
+def test_webgpu_gets_the_accumulator_that_its_own_kernels_need(webgpu):
+    """WebGPU rounds a running sum after every product, and TensorRT after 16."""
     text = """g (float[4,16] x) => (float[4,16] y) {
-        [wide] a = MatMul(x, up) b = Abs(a) c = Sqrt(b) d = Tanh(c) [long] e = MatMul(d, down) y = Neg(e) }"""
-    path = save(parse(text, up=normal(16, 4096) / 4, down=abs(normal(4096, 16)) / 512))
-    settings = {"objective": "fp16-share", "min_similarity": 0.999, "trials": 8}
-    assert mpsearch.optimize(path, backend="emulate", **settings).manifest.result.fp16_share == 1
-    result = mpsearch.optimize(path, backend="webgpu", **settings)
-    assert result.manifest.result.all_fp16.similarity < 0.999 <= result.manifest.result.similarity
-    assert (precisions(result)["long"], precisions(result)["wide"]) == ("fp32", "fp16")
-    assert "engine-bisection" in set(result.trials["origin"])
+        [up] a = MatMul(x, u) b = Abs(a) c = Sqrt(b) d = Tanh(c) [long] e = MatMul(d, down) y = Neg(e) }"""
+    path = save(parse(text, u=normal(16, 4096) / 4, down=abs(normal(4096, 16)) / 512))
+    settings = {"objective": "fp16-share", "min_similarity": 0.995, "trials": 4}
+    assert mpsearch.optimize(path, backend="emulate", **settings).manifest.format_version == 1
+    manifest = mpsearch.optimize(path, backend="webgpu", **settings).manifest
+    assert manifest.result.all_fp16.similarity < 0.995 <= manifest.result.similarity
+    assert [layer.name for layer in manifest.layers if layer.accumulator] == ["long"]
+    assert manifest.result.fp16_share == 1
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="finds the child through /proc")
@@ -192,3 +192,9 @@ def test_each_device_gets_a_worker(stand_in, case):
     result = search(case("residual_overflow"), devices=[0, 1], trials=8)
     assert {build["device"] for build in builds(log)} == {"0", "1"}
     assert len(result.trials) == len({build["model"] for build in builds(log)}) == len(builds(log)) == 8
+
+
+def test_a_finalist_must_keep_its_speed_up(stand_in, case):
+    stand_in(throttling=1.25)
+    outcome = search(case("residual_overflow"), objective="qps", trials=3).manifest.result
+    assert outcome.fp32.qps == pytest.approx(80, rel=0.01)

@@ -1,6 +1,7 @@
 """No finished trial is ever lost, and nothing of the user's is overwritten."""
 
 import errno
+import functools
 import random
 import shutil
 import signal
@@ -35,13 +36,13 @@ def results():
 
 
 def test_a_rerun_reuses_everything_and_more_trials_extend(case, monkeypatch):
-    given = case("residual_overflow")
-    mpsearch.optimize(given.model, data=given.data, trials=5, **SHARE)
+    given, optimize = case("residual_overflow"), functools.partial(mpsearch.optimize, tf32=False, **SHARE)
+    optimize(given.model, data=given.data, trials=5)
     before, files = finished(), results()
     monkeypatch.delattr(Localizer, "localize")
-    mpsearch.optimize(given.model, data=given.data, trials=5, **SHARE)
+    optimize(given.model, data=given.data, trials=5)
     assert (finished(), results()) == (before, files)
-    tighter = mpsearch.optimize(given.model, data=given.data, trials=9, min_similarity=0.9996, **SHARE)
+    tighter = optimize(given.model, data=given.data, trials=9, min_similarity=0.9996)
     assert tighter.manifest.result.similarity >= 0.9996 and tighter.manifest.result.fp16_share > 0
     assert before.items() <= finished().items() and len({assignment for assignment, _ in finished().values()}) == 9
 

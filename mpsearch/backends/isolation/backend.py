@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from mpsearch.backends.isolation.runtime import (
     Placement,
     RuntimeSettings,
 )
-from mpsearch.backends.timing import Timer, time_interleaved
+from mpsearch.backends.timing import Timer, confirm_sustained, time_interleaved
 from mpsearch.cost.cards import KERNELS, TF32_CAPABILITY, Card, Kernels
+from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import Kind, kind_of
 from mpsearch.records.assignment import Assignment
@@ -38,25 +39,32 @@ _numbers = itertools.count()
 
 
 class MeasuredEngine:
-    def __init__(self, child: Child, folder: Path) -> None:
-        self._child, self.folder, self._number = child, folder, next(_numbers)
+    def __init__(self, child: Child, folder: Path, throttles: bool) -> None:
+        self._child, self.folder, self._throttles, self._number = child, folder, throttles, next(_numbers)
         self._generation: int | None = None
         """The generation of the child that has it loaded."""
+        self._bound: tuple[int, Sample] | None = None
+        """The generation and the sample that `latencies` would time."""
         self.placement: Placement = self._ask("placement")
 
     def run(self, sample: Sample) -> Outputs:
+        self._bound = None
         outputs: Outputs = self._ask("run", sample)
         return outputs
 
     def time(self, sample: Sample) -> Timing:
-        return time_interleaved([self.timer(sample)])[0]
+        return self.sustained(sample, time_interleaved([self.timer(sample)])[0])
+
+    def sustained(self, sample: Sample, timing: Timing) -> Timing:
+        """Returns the timing from short rounds, unless the device cannot keep it up."""
+        return confirm_sustained(self.timer(sample), timing) if self._throttles else timing
 
     def timer(self, sample: Sample) -> Timer:
         def latencies(calls: int) -> Latencies:
-            if self._generation != self._child.generation:
-                # The first call after loading may compile kernels.
-                self._request("latencies", sample, 1)
-            timed: Latencies = self._request("latencies", sample, calls)
+            if not self._bound or self._bound[0] != self._child.generation or self._bound[1] is not sample:
+                self._request("bind", sample)
+                self._bound = self._child.generation, sample
+            timed: Latencies = self._request("latencies", calls)
             return timed
 
         return lambda calls: once_more_if_killed(partial(latencies, calls))
@@ -80,8 +88,9 @@ class MeasuredEngine:
 class EngineBackend:
     """Keeps each engine file in a folder of its own under `folder`, and uses it again instead of rebuilding."""
 
-    def __init__(self, model: Model, child: Child, folder: Path) -> None:
-        self._model, self._child, self._folder = model, child, folder
+    def __init__(self, model: Model, child: Child, folder: Path, throttles: bool) -> None:
+        """A device that `throttles` has a power limit, as any real GPU does."""
+        self._model, self._child, self._folder, self._throttles = model, child, folder, throttles
         self._on_cpu: list[str] = []
 
     def build(self, assignment: Assignment, marks: Sequence[str] = ()) -> MeasuredEngine:
@@ -93,7 +102,7 @@ class EngineBackend:
                     folder.mkdir(parents=True, exist_ok=True)
                     write_mixed(self._model, assignment, folder / MODEL_FILE, marks=marks)
                 once_more_if_killed(partial(self._child.request, "runtime", "build", folder))
-            engine = MeasuredEngine(self._child, folder)
+            engine = MeasuredEngine(self._child, folder, self._throttles)
         except BaseException:
             _drop_model(folder)
             raise
@@ -103,7 +112,7 @@ class EngineBackend:
         return engine
 
     def for_model(self, model: Model) -> "EngineBackend":
-        return EngineBackend(model, self._child, Path(tempfile.mkdtemp(dir=self._folder)))
+        return EngineBackend(model, self._child, Path(tempfile.mkdtemp(dir=self._folder)), self._throttles)
 
     def discard(self, assignments: Collection[Assignment]) -> None:
         for assignment in assignments:
@@ -117,9 +126,21 @@ class EngineBackend:
         """What the engines built so far did not test."""
         return (_fallback_warning(self._on_cpu),) if self._on_cpu else ()
 
+    @cached_property
+    def _on_data_path(self) -> set[str]:
+        """The nodes that read activations. Those that work on shapes belong on the CPU."""
+        model, users = self._model, reversed_links(value_sources(self._model))
+        inputs = (info.name for info in model.proto.graph.input if info.name not in model.constants)
+        data = reachable(filter(model.is_float, reachable(inputs, users)), users)
+        return {node.name for node in model.nodes if node.kind is not Kind.VIEW and not data.isdisjoint(node.reads)}
+
     def _report_fallbacks(self, placement: Placement) -> None:
-        heavy = [name for name, op in placement.on_cpu.items() if kind_of(op.removeprefix("Fused")) is Kind.HEAVY]
-        if new := [name for name in heavy if name not in self._on_cpu]:
+        costly = [
+            name
+            for name, op_type in placement.on_cpu.items()
+            if kind_of(op_type.removeprefix("Fused")) is Kind.HEAVY or name in self._on_data_path
+        ]
+        if new := [name for name in costly if name not in self._on_cpu]:
             self._on_cpu += new
             log.warning(_fallback_warning(new))
 
@@ -140,15 +161,14 @@ class EnginePlatform:
     def backends(
         self, model: Model, settings: RuntimeSettings, folder: Path, deadline: Deadline
     ) -> list[EngineBackend]:
-        return [
-            EngineBackend(model, Child(replace(spec, settings=settings), deadline), folder) for spec in self.devices
-        ]
+        children = (Child(replace(spec, settings=settings), deadline) for spec in self.devices)
+        return [EngineBackend(model, child, folder, not self.environment.software_adapter) for child in children]
 
 
 def _fallback_warning(nodes: Sequence[str]) -> str:
     return (
         f"ONNX Runtime has no GPU kernel for {some(nodes)}, and runs them on the CPU. "
-        "QPS includes that, and the CPU hides FP16 errors."
+        "QPS includes the copies there and back, which can dominate it, and the CPU hides FP16 errors."
     )
 
 

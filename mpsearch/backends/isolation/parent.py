@@ -11,13 +11,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 from mpsearch.backends.isolation.runtime import RuntimeSettings
-from mpsearch.backends.nvidia import visible_device
+from mpsearch.backends.nvidia import device_variables
 from mpsearch.records.errors import CandidateError, MpsearchError
+from mpsearch.records.measurement import Environment
 from mpsearch.system.progress import Deadline
 
 _ENDED = object()
@@ -92,10 +93,8 @@ class Child:
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
-        environment = os.environ | {
-            "CUDA_VISIBLE_DEVICES": visible_device(self.spec.device),
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        }
+        paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = os.environ | device_variables(self.spec.device) | paths
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "mpsearch.backends.isolation.child", str(os.getpid())],
             stdin=subprocess.PIPE,
@@ -143,3 +142,10 @@ def _read_replies(pipe: IO[bytes], replies: "queue.SimpleQueue[Any]") -> None:
         while True:
             replies.put(pickle.load(pipe))
     replies.put(_ENDED)
+
+
+def probe(spec: ChildSpec, deadline: Deadline | None = None) -> Environment:
+    """Has a new child show that its runtime works. Raises BackendUnavailableError or CandidateError if not."""
+    with closing(Child(spec, deadline)) as child:
+        environment: Environment = child.request("runtime", "environment")
+    return environment

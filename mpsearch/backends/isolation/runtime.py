@@ -9,6 +9,13 @@ from mpsearch.records.measurement import Environment
 from mpsearch.records.signature import Outputs, Sample
 
 MODEL_FILE, ENGINE_FILE, LAYERS_FILE = "model.onnx", "model.engine", "engine_layers.json"
+RUNTIMES = {
+    "tensorrt": "mpsearch.backends.tensorrt.build:TensorRtRuntime",
+    "cuda": "mpsearch.backends.onnxruntime.providers:CudaRuntime",
+    "webgpu": "mpsearch.backends.onnxruntime.providers:WebGpuRuntime",
+}
+RTX_RUNTIME = "mpsearch.backends.tensorrt.build:RtxRuntime"
+TENSORRT_PARSER = "mpsearch.backends.tensorrt.parser:TensorRtParser"
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,8 @@ class RuntimeSettings:
     build: BuildSettings
     custom_ops: tuple[Path, ...] = ()
     timing_cache: Path | None = None
+    capability: str | None = None
+    """The compute capability of the card that an engine is meant for, if that may not be this machine's."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,11 @@ class Runner(Protocol):
 
     def run(self, sample: Sample) -> Outputs: ...
 
-    def latencies(self, sample: Sample, calls: int) -> Latencies:
-        """Times back-to-back calls on inputs that are already on the device."""
+    def bind(self, sample: Sample) -> None:
+        """Puts a sample on the device, and runs it once. Its buffers are kept until the next `bind` or `run`."""
+
+    def latencies(self, calls: int) -> Latencies:
+        """Times back-to-back calls on the bound sample."""
 
     def close(self) -> None: ...
 
@@ -51,7 +63,7 @@ class Runtime(Protocol):
     """Constructed from a `RuntimeSettings`."""
 
     def environment(self) -> Environment:
-        """Raises BackendUnavailableError if engines cannot run here."""
+        """Raises BackendUnavailableError unless a small model builds, runs and can be timed here."""
 
     def build(self, folder: Path) -> None:
         """Turns the folder's `MODEL_FILE` into its `ENGINE_FILE`, if this runtime has engine files."""

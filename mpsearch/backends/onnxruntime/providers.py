@@ -9,21 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx.parser
 import onnxruntime
 
 import mpsearch
 from mpsearch.backends.isolation.runtime import MODEL_FILE, Latencies, Placement, RuntimeSettings
-from mpsearch.backends.nvidia import describe_gpu
+from mpsearch.backends.isolation.selftest import self_test
+from mpsearch.backends.nvidia import describe_gpu, require_cuda
 from mpsearch.backends.onnxruntime.cpu import as_array, clashing_installs, session_options
-from mpsearch.records.errors import BackendUnavailableError, CandidateError, brief
+from mpsearch.records.errors import CandidateError, SetupError
 from mpsearch.records.measurement import Environment
 from mpsearch.records.signature import Outputs, Sample
 
 _CPU = "CPUExecutionProvider"
-_PROBE = """<ir_version: 8, opset_import: ["" : 17]>
-probe (float16[1,1,4,4] x) => (float16[1,1,1,1] y) { y = Conv(x, x) }"""
-"""Needs FP16 support, and with CUDA also cuDNN."""
+_CPU_ONLY_FIX = "Run `pip uninstall -y onnxruntime && pip install onnxruntime-gpu`."
 _INSTANCE_CREATE_INFO = 1
 _SOFTWARE = 4
 _PREFERENCE = (2, 1, 3, 0, _SOFTWARE)
@@ -40,44 +38,34 @@ class _ProviderRuntime:
     def build(self, folder: Path) -> None:
         """ONNX Runtime compiles as it loads."""
 
-    def load(self, folder: Path) -> "ProviderRunner":
-        return self._open(str(folder / MODEL_FILE))
+    def environment(self) -> Environment:
+        raise NotImplementedError
 
     def _select_provider(self, options: Any) -> dict[str, Any]:
         """Changes the session options, or returns arguments of the session."""
         raise NotImplementedError
 
-    def _open(self, model: str | bytes) -> "ProviderRunner":
+    def load(self, folder: Path) -> "ProviderRunner":
         options = session_options(self.settings.custom_ops)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         provider = self._select_provider(options)
-        session = onnxruntime.InferenceSession(model, options, enable_fallback=False, **provider)
+        session = onnxruntime.InferenceSession(str(folder / MODEL_FILE), options, enable_fallback=False, **provider)
         if session.get_providers()[0] == _CPU:
             raise CandidateError(f"ONNX Runtime could not start its {self.device} provider, and would use the CPU")
         return ProviderRunner(session, self.device, self.settings.build.include_transfers)
 
-    def _probe(self) -> None:
-        try:
-            runner = self._open(onnx.parser.parse_model(_PROBE).SerializeToString())
-            runner.placement()
-            runner.run({"x": np.ones((1, 1, 4, 4), np.float16)})
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise BackendUnavailableError(
-                f"a small FP16 model does not run ({brief(error, 300)}). {self.fix}"
-            ) from None
-
 
 class CudaRuntime(_ProviderRuntime):
     device = "cuda"
-    fix = "Install CUDA and cuDNN with the `cuda` extra of mpsearch."
+    fix = "Install CUDA and cuDNN with the extra `cuda` of mpsearch, or `cuda-cu12` for CUDA 12."
 
     def environment(self) -> Environment:
         gpu = describe_gpu()
         if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-            raise BackendUnavailableError(
-                clashing_installs() or "this ONNX Runtime has no CUDA provider. Install onnxruntime-gpu in its place."
-            )
-        self._probe()
+            raise SetupError("this ONNX Runtime has no CUDA provider", clashing_installs() or _CPU_ONLY_FIX)
+        built_for = onnxruntime.cuda_version.partition(".")[0]
+        require_cuda(gpu, f"ONNX Runtime {onnxruntime.__version__}", int(built_for) if built_for else None, "cuda-cu12")
+        self_test(self, self.fix)
         versions = {"mpsearch": mpsearch.__version__, "backend": "cuda", "backend_version": onnxruntime.__version__}
         return Environment.model_validate(versions | gpu)
 
@@ -98,7 +86,7 @@ class WebGpuRuntime(_ProviderRuntime):
 
     def environment(self) -> Environment:
         device = _webgpu_device()
-        self._probe()
+        self_test(self, self.fix)
         hardware = device.device
         described = hardware.metadata.get("Description") or f"{hardware.vendor} {hardware.device_id:#x}"
         name, software = (sys.platform == "linux" and best_adapter()) or (described, hardware.type.name == "CPU")
@@ -121,12 +109,12 @@ def _webgpu_device() -> Any:
     try:
         import onnxruntime_ep_webgpu as plugin
     except ImportError:
-        raise BackendUnavailableError("its plugin is missing. Run `pip install onnxruntime-ep-webgpu`.") from None
+        raise SetupError("its plugin is missing", "Run `pip install onnxruntime-ep-webgpu`.") from None
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
     for device in onnxruntime.get_ep_devices():
         if device.ep_name == plugin.get_ep_name():
             return device
-    raise BackendUnavailableError(f"ONNX Runtime finds no WebGPU device. {WebGpuRuntime.fix}")
+    raise SetupError("ONNX Runtime finds no WebGPU device", WebGpuRuntime.fix)
 
 
 class ProviderRunner:
@@ -148,27 +136,33 @@ class ProviderRunner:
     def run(self, sample: Sample) -> Outputs:
         return dict(zip(self._outputs, map(as_array, self._session.run(self._outputs, sample)), strict=True))
 
-    def latencies(self, sample: Sample, calls: int) -> Latencies:
-        binding = None if self._include_transfers else self._bind(sample)
+    def bind(self, sample: Sample) -> None:
+        self._sample, self._binding = sample, None if self._include_transfers else self._io_binding(sample)
         # WebGPU calls return before the work is done. Reading a few bytes back waits for all that is queued.
-        fence = [[onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(4, "f"), where)] for where in (self._device, "cpu")]
-        seconds = []
+        places = (self._device, "cpu") if self._device == "webgpu" else ()
+        self._fence = [[onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(4, "f"), where)] for where in places]
+        self.latencies(1)
+
+    def latencies(self, calls: int) -> Latencies:
+        binding, seconds = self._binding, []
         for _ in range(calls):
             start = time.perf_counter()
             if binding is None:
-                self._session.run(self._outputs, sample)
+                self._session.run(self._outputs, self._sample)
             else:
                 self._session.run_with_iobinding(binding)
                 binding.synchronize_outputs()
-                if self._device == "webgpu":
-                    onnxruntime.copy_tensors(*fence)
+                if self._fence:
+                    onnxruntime.copy_tensors(*self._fence)
             seconds.append(time.perf_counter() - start)
         return Latencies(seconds)
 
     def close(self) -> None:
+        # What is on the device must go before its session.
+        self._binding, self._fence = None, []
         del self._session
 
-    def _bind(self, sample: Sample) -> Any:
+    def _io_binding(self, sample: Sample) -> Any:
         """Each tensor goes where its node runs: shapes, for one, stay on the CPU."""
         session, binding = self._session, self._session.io_binding()
 

@@ -1,18 +1,19 @@
 """Device memory, a stream and events, through cuda-bindings or through pycuda."""
 
 import ctypes
-import importlib.util
 import itertools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
 import numpy as np
 
-from mpsearch.records.errors import BackendUnavailableError, CandidateError
+from mpsearch.backends.nvidia import cuda_version
+from mpsearch.records.errors import CandidateError, SetupError
 from mpsearch.records.formats import Array
 
 Launch = Callable[[], object]
+_TIMING_WITH_BINDINGS_13 = (12, 8)
 
 
 class Gpu(Protocol):
@@ -25,7 +26,8 @@ class Gpu(Protocol):
     def pinned(self, size: int, scope: ExitStack) -> Array:
         """Page-locked host bytes."""
 
-    def upload(self, pointer: int, host: Array) -> None: ...
+    def upload(self, pointer: int, host: Array) -> None:
+        """Enqueues the copy, as `download` does. Both sides must stay as they are until `synchronize`."""
 
     def download(self, host: Array, pointer: int) -> None: ...
 
@@ -38,16 +40,24 @@ class Gpu(Protocol):
         """`launch` as a CUDA graph, or None if it cannot be captured."""
 
 
-def open_gpu() -> Gpu:
-    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+def open_gpu(described: Mapping[str, str | None]) -> Gpu:
+    """Uses cuda-bindings where it suits the driver, and else pycuda."""
+    problem = SetupError("it needs a package for device memory", "Run `pip install cuda-bindings`.")
+    with suppress(ImportError):
+        from cuda import bindings
         from cuda.bindings import driver
 
-        return BindingsGpu(driver)
-    if importlib.util.find_spec("pycuda"):
+        if int(bindings.__version__.split(".")[0]) < 13 or cuda_version(described) >= _TIMING_WITH_BINDINGS_13:
+            return BindingsGpu(driver)
+        problem = SetupError(
+            f"cuda-bindings {bindings.__version__} cannot time on a driver for CUDA {described['cuda']}",
+            "Run `pip install 'cuda-bindings<13'`.",
+        )
+    with suppress(ImportError):
         from pycuda import driver
 
         return PycudaGpu(driver)
-    raise BackendUnavailableError("it needs a package for device memory. Run `pip install cuda-bindings`.")
+    raise problem
 
 
 class BindingsGpu:
@@ -127,7 +137,9 @@ class PycudaGpu:
         return int(allocation)
 
     def pinned(self, size: int, scope: ExitStack) -> Array:
-        host: Array = self._driver.pagelocked_empty(max(size, 1), np.uint8)  # freed with its last reference
+        host: Array = self._driver.pagelocked_empty(max(size, 1), np.uint8)
+        # It is freed with its last reference, which the scope holds.
+        scope.callback([host].clear)
         return host[:size]
 
     def upload(self, pointer: int, host: Array) -> None:

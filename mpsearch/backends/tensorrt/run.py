@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpsearch.backends.isolation.runtime import Latencies, Placement
-from mpsearch.backends.tensorrt.memory import Gpu
+from mpsearch.backends.tensorrt.memory import Gpu, Launch
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import Array
 from mpsearch.records.signature import Outputs, Sample, Shape
@@ -30,6 +30,7 @@ def _output_allocator(trt: Any, gpu: Gpu, scope: ExitStack) -> Any:
             self.shapes: dict[str, Shape] = {}
 
         def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> int:
+            # A buffer that is too small stays until the scope closes, since queued work may still use it.
             if size > self.sizes.get(tensor_name, -1):
                 self.pointers[tensor_name], self.sizes[tensor_name] = gpu.allocate(size, scope), size
             return self.pointers[tensor_name]
@@ -58,6 +59,8 @@ class TensorRtRunner:
         else:
             self.context = engine.create_execution_context()
         self.require(self.context is not None, "create an execution context")
+        self._buffers, self._is_graph = ExitStack(), False
+        self._launch: Launch | None = None
 
     def require(self, done: bool, action: str) -> None:
         if not done:
@@ -68,23 +71,37 @@ class TensorRtRunner:
         return Placement(layers=inspector.get_engine_information(self.trt.LayerInformationFormat.JSON))
 
     def run(self, sample: Sample) -> Outputs:
-        with ExitStack() as scope:
-            call = _Call(self, sample, scope)
-            call.with_transfers()
-            return call.outputs()
+        return self._first_call(sample).outputs()
 
-    def latencies(self, sample: Sample, calls: int) -> Latencies:
-        with ExitStack() as scope:
-            call = _Call(self, sample, scope)
-            # The first launch after a change of shape does work that cannot be captured.
-            call.with_transfers()
-            self.gpu.synchronize()
-            launch = call.with_transfers if self._include_transfers else call.execute
-            graph = None if call.late_outputs else self.gpu.capture(launch, scope)
-            (graph or launch)()
-            return Latencies(self.gpu.time(graph or launch, calls), cuda_graph=graph is not None)
+    def bind(self, sample: Sample) -> None:
+        # The first launch after a change of shape does work that cannot be captured.
+        call = self._first_call(sample)
+        launch = call.with_transfers if self._include_transfers else call.execute
+        graph = None if call.late_outputs else self.gpu.capture(launch, self._buffers)
+        self._launch, self._is_graph = graph or launch, graph is not None
+        # A graph's first launch uploads it.
+        self._launch()
+        self.gpu.synchronize()
+
+    def latencies(self, calls: int) -> Latencies:
+        assert self._launch, "a sample must be bound"
+        return Latencies(self.gpu.time(self._launch, calls), cuda_graph=self._is_graph)
+
+    def _first_call(self, sample: Sample) -> "_Call":
+        self._release()
+        call = _Call(self, sample, self._buffers)
+        call.with_transfers()
+        self.gpu.synchronize()
+        return call
+
+    def _release(self) -> None:
+        """Frees the last call's buffers, once no queued work uses them."""
+        self.gpu.synchronize()
+        self._launch = None
+        self._buffers.close()
 
     def close(self) -> None:
+        self._release()
         # Each must outlive the one before it.
         del self.context, self.engine, self._runtime
 
@@ -123,12 +140,12 @@ class _Call:
         return raw
 
     def _bind(self, name: str, shape: Shape) -> int | None:
-        """The tensor's device pointer; None for a shape tensor, which TensorRT reads on the host."""
+        """Returns the device pointer to copy at. An empty tensor has none, nor has a shape tensor on the host."""
         runner, raw = self._runner, self._pin(name, shape)
         on_host = runner.engine.get_tensor_location(name) == runner.trt.TensorLocation.HOST
         pointer = raw.ctypes.data if on_host else runner.gpu.allocate(raw.nbytes, self._scope)
         runner.require(runner.context.set_tensor_address(name, pointer), f"bind '{name}'")
-        return None if on_host else pointer
+        return None if on_host or not self._host[name].size else pointer
 
     def execute(self) -> None:
         self._runner.require(self._runner.context.execute_async_v3(self._runner.gpu.stream), "run the engine")
@@ -139,12 +156,12 @@ class _Call:
         self.execute()
         for host, pointer in self._downloads:
             self._runner.gpu.download(host, pointer)
+        # TensorRT has told the allocator their shapes by the time it returns.
+        for name in self.late_outputs:
+            if name not in self._host or self._host[name].shape != self._allocator.shapes[name]:
+                self._pin(name, self._allocator.shapes[name])
+            if self._host[name].size:
+                self._runner.gpu.download(self._host[name], self._allocator.pointers[name])
 
     def outputs(self) -> Outputs:
-        gpu = self._runner.gpu
-        gpu.synchronize()
-        for name in self.late_outputs:
-            self._pin(name, self._allocator.shapes[name])
-            gpu.download(self._host[name], self._allocator.pointers[name])
-        gpu.synchronize()
         return {name: self._host[name].copy() for name in self._outputs}

@@ -1,0 +1,17 @@
+"""Proposes what is left of a near miss without its noisiest nodes, where that would be the fastest point."""
+
+from collections.abc import Iterator
+
+from mpsearch.analysis.near_misses import retreats
+from mpsearch.search.forecast import Forecast
+from mpsearch.search.proposals import State
+from mpsearch.search.study import Candidate
+
+_LEAST_GAIN = 0.02
+"""It must promise to cost this share less than the fastest point."""
+
+
+def work_back(state: State, forecast: Forecast) -> Iterator[Candidate]:
+    cost, passed = forecast.cost, [attempt.moved for attempt in forecast.attempts if attempt.load <= 1]
+    to_beat = min(map(cost.total, [state.problem.forced, *passed])) * (1 - _LEAST_GAIN)
+    return state.screened(retreats(state.problem, cost, forecast.noise, forecast.attempts, to_beat), "planned")
