@@ -30,9 +30,9 @@ from mpsearch.system.progress import OutOfTimeError, Progress
 _LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
 _AMPLE_LOAD = 0.5
-_MOST_ADDED_NOISE = 1.3
-"""Above the ample load, an accumulator stays wide unless it adds next to no noise. Wide costs little, and a narrow set
-that only just passes has often passed by luck."""
+"""A narrow set that uses more of the allowed error than this may have passed by luck, and wide costs little."""
+_NEGLIGIBLE_NOISE = 0.1
+"""Accumulators that add under this share of the answer's noise are narrowed even so."""
 
 
 def without_emulation(problem: Problem) -> Findings:
@@ -138,15 +138,22 @@ class Localizer:
         if (self._move.wide & self._may_widen).any():
             self._progress.stage("Accumulators")
 
-            all_wide = self._score(self._move.apply(best)).noise
+            negligible = _NEGLIGIBLE_NOISE * self._score(self._move.apply(best)).noise
 
             def passes(wide: Mask) -> bool:
-                load = given.goals.load(scores := self._score(given.widening(wide).move.apply(best)))
-                return load <= _AMPLE_LOAD or (load <= 1 and scores.noise <= _MOST_ADDED_NOISE * all_wide)
+                move = given.widening(wide).move
+                load = given.goals.load(self._score(move.apply(best)))
+                return load <= _AMPLE_LOAD or (load <= 1 and self._noise_of_narrowing(move) <= negligible)
 
             overflowing = given.model.mask(self._overflows) & self._may_widen
             wide = fewest_wide(given, best, overflowing, passes, self._budget(30, 5, 8, 40))
             self._problem = given.widening(wide)
+
+    def _noise_of_narrowing(self, move: Move) -> float:
+        """Runs the narrowed nodes with all others in FP32, where no other rounding can cancel theirs by chance."""
+        nodes, samples = self._best & self._move.wide & ~move.wide, self._screen.samples[:2]
+        narrow, wide = (self._scorer.on(item.alone(nodes), samples, tf32=False).noise for item in (move, self._move))
+        return narrow - wide
 
     def _score(self, assignment: Assignment) -> Scores:
         return self._screen.rejection(assignment) or self._screen.full(assignment)

@@ -1,18 +1,17 @@
 """ONNX Runtime never falls back to the CPU unnoticed."""
 
 from contextlib import closing
-from types import SimpleNamespace
-from unittest import mock
+from pathlib import Path
 
 import onnxruntime
 import pytest
 
 from mpsearch.backends.isolation.runtime import RuntimeSettings
-from mpsearch.backends.onnxruntime.providers import ProviderRunner
+from mpsearch.backends.onnxruntime.providers import WebGpuRuntime
 from mpsearch.backends.protocol import temporary_backend
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.manifest import BuildSettings
-from tests.graphs import load, normal, parse
+from tests.graphs import load, normal, parse, save
 
 SETTINGS = RuntimeSettings(BuildSettings(shapes={}))
 
@@ -30,15 +29,17 @@ def test_a_heavy_node_on_the_cpu_is_named(webgpu, caplog):
         assert "no GPU kernel for recurrent" in caplog.text
 
 
-def test_a_runtime_that_lists_only_its_cpu_nodes_still_runs_on_the_device():
-    session = mock.create_autospec(onnxruntime.InferenceSession, instance=True)
-    shape = SimpleNamespace(name="size", op_type="Shape")
-    session.get_provider_graph_assignment_info.return_value = [
-        SimpleNamespace(ep_name="CPUExecutionProvider", get_nodes=lambda: [shape])
-    ]
-    session.get_outputs.return_value = session.get_input_memory_infos.return_value = []
-    session.get_output_memory_infos.return_value = [SimpleNamespace(name="WebGPU_Buf")]
-    assert ProviderRunner(session, "webgpu", False).placement().on_cpu == {"size": "Shape"}
+def test_a_runtime_that_lists_only_its_cpu_nodes_still_runs_on_the_device(webgpu, monkeypatch):
+    """ONNX Runtime 1.30 does so. Here the model's input and output are on the CPU too."""
+    listed = onnxruntime.InferenceSession.get_provider_graph_assignment_info
+    monkeypatch.setattr(
+        onnxruntime.InferenceSession,
+        "get_provider_graph_assignment_info",
+        lambda session: [part for part in listed(session) if part.ep_name == "CPUExecutionProvider"],
+    )
+    save("g (float[3,2,2] x) => (int64[1,n] y) { [a] d = Det(x) [b] e = Exp(d) [c] y = NonZero(e) }")
+    with closing(WebGpuRuntime(SETTINGS).load(Path())) as runner:
+        assert runner.placement().on_cpu == {"a": "Det", "c": "NonZero"}
 
 
 def test_a_light_node_on_the_cpu_is_named_unless_it_works_on_shapes(webgpu, caplog):

@@ -4,11 +4,14 @@ import ctypes
 import functools
 import struct
 import sys
+import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 
 import mpsearch
@@ -16,12 +19,14 @@ from mpsearch.backends.isolation.runtime import MODEL_FILE, Latencies, Placement
 from mpsearch.backends.isolation.selftest import self_test
 from mpsearch.backends.nvidia import describe_gpu, require_cuda
 from mpsearch.backends.onnxruntime.cpu import as_array, clashing_installs, session_options
+from mpsearch.model.protos import all_nodes
 from mpsearch.records.errors import CandidateError, SetupError
 from mpsearch.records.measurement import Environment
 from mpsearch.records.signature import Outputs, Sample
 
 _CPU = "CPUExecutionProvider"
 _CPU_ONLY_FIX = "Run `pip uninstall -y onnxruntime && pip install onnxruntime-gpu`."
+_WEBGPU_RUNTIME = (1, 30)
 _INSTANCE_CREATE_INFO = 1
 _SOFTWARE = 4
 _PREFERENCE = (2, 1, 3, 0, _SOFTWARE)
@@ -46,13 +51,31 @@ class _ProviderRuntime:
         raise NotImplementedError
 
     def load(self, folder: Path) -> "ProviderRunner":
-        options = session_options(self.settings.custom_ops)
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        provider = self._select_provider(options)
-        session = onnxruntime.InferenceSession(str(folder / MODEL_FILE), options, enable_fallback=False, **provider)
+        session = self._open(folder / MODEL_FILE, {"session.record_ep_graph_assignment_info": "1"})
         if session.get_providers()[0] == _CPU:
             raise CandidateError(f"ONNX Runtime could not start its {self.device} provider, and would use the CPU")
+        parts = session.get_provider_graph_assignment_info()
+        memories = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
+        seems_idle = all(part.ep_name == _CPU for part in parts) and all(item.name == "Cpu" for item in memories)
+        if parts and seems_idle and not self._copies_to_device(folder / MODEL_FILE):
+            raise CandidateError(f"the {self.device} provider takes no node of this model, so it would run on the CPU")
         return ProviderRunner(session, self.device, self.settings.build.include_transfers)
+
+    def _open(self, model: Path, entries: Mapping[str, str], optimized: Path | None = None) -> Any:
+        options = session_options(self.settings.custom_ops)
+        options.optimized_model_filepath = str(optimized or "")
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        provider = self._select_provider(options)
+        return onnxruntime.InferenceSession(str(model), options, enable_fallback=False, **provider)
+
+    def _copies_to_device(self, model: Path) -> bool:
+        """ONNX Runtime 1.30 lists no nodes for a plugin provider. Its work then shows only in the copies to it."""
+        with tempfile.TemporaryDirectory(dir=model.parent) as folder:
+            entries = {"session.optimized_model_external_initializers_file_name": "weights"}
+            self._open(model, entries, optimized := Path(folder, MODEL_FILE))
+            nodes = all_nodes(onnx.load(optimized, load_external_data=False).graph.node)
+            return any(node.op_type.startswith("Memcpy") for node in nodes)
 
 
 class CudaRuntime(_ProviderRuntime):
@@ -110,6 +133,8 @@ def _webgpu_device() -> Any:
         import onnxruntime_ep_webgpu as plugin
     except ImportError:
         raise SetupError("its plugin is missing", "Run `pip install onnxruntime-ep-webgpu`.") from None
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _WEBGPU_RUNTIME:
+        raise SetupError(f"its plugin does not work with ONNX Runtime {onnxruntime.__version__}", "Upgrade to 1.30.")
     onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
     for device in onnxruntime.get_ep_devices():
         if device.ep_name == plugin.get_ep_name():
@@ -125,12 +150,7 @@ class ProviderRunner:
         self._outputs = [output.name for output in session.get_outputs()]
 
     def placement(self) -> Placement:
-        session = self._session
-        parts = session.get_provider_graph_assignment_info()
-        # ONNX Runtime 1.30 lists no nodes for a plugin provider, which shows only in where the tensors are.
-        memories = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
-        if parts and all(part.ep_name == _CPU for part in parts) and all(memory.name == "Cpu" for memory in memories):
-            raise CandidateError(f"the {self._device} provider takes no node of this model, so it would run on the CPU")
+        parts = self._session.get_provider_graph_assignment_info()
         return Placement({node.name: node.op_type for p in parts if p.ep_name == _CPU for node in p.get_nodes()})
 
     def run(self, sample: Sample) -> Outputs:
