@@ -95,7 +95,7 @@ class Localizer:
             if not easy:
                 self._evidence = self._shadow(allowed)
             # With nothing left to mend, probes serve only to order the front.
-            probes = self._budget(8, 2, 20, 48) if easy else self._budget(120, 2, 40, 240)
+            probes = self._budget(4, 2, 24, 48) if easy else self._budget(120, 2, 40, 240)
             self._progress.stage("Bisection", probes)
             underflowing = [problem.model.touching[name][0] for name in self._evidence.underflows]
             steering = [*list(self._evidence.jumps)[:4], *underflowing]

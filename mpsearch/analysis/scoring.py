@@ -1,7 +1,10 @@
 """Scores candidates against the reference, on any engine or by emulation."""
 
 import copy
+import math
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -22,7 +25,7 @@ from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FORMATS, FP16, PRECISIONS, Precision
 from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
-from mpsearch.records.signature import Sample, ShapeRange
+from mpsearch.records.signature import Outputs, Sample, ShapeRange
 from mpsearch.records.study import FinalRun, Findings, Validation
 from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer, Row, summarize
 from mpsearch.similarity.metrics import AUTO, DEFAULT_FLOORS, Comparison, compare
@@ -30,6 +33,14 @@ from mpsearch.system.progress import Deadline
 
 _FIRST_SIZE = 2
 _LARGEST_SIZE = 4
+_SMALL_TENSOR = 8_000
+"""On tensors of fewer elements than this, ONNX Runtime keeps only one core busy."""
+_MOST_THREADS = 4
+_Result = tuple[Row, str | None]
+
+
+def _result_of(done: Future[Outputs], sample: Sample) -> Outputs:
+    return done.result()
 
 
 def compare_run(run: Run, reference: Reference, comparer: Comparer, index: int) -> tuple[Row, str | None]:
@@ -72,8 +83,10 @@ class EmulatedScorer:
         self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in PRECISIONS[1:]}
         self.watched = sums_to_watch(model, references, self.headroom)
         stressed = {key: set(names) for key, names in self.stressed.items()}
-        self.emulator = Emulator(model, kernels, self.custom_ops, stressed, watched=self.watched)
-        self._rows: dict[Assignment, dict[tuple[int, float, bool], tuple[Row, str | None]]] = {}
+        sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
+        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if sum(sizes) < _SMALL_TENSOR * len(sizes) else 1
+        self.emulator = Emulator(model, kernels, self.custom_ops, stressed, (), self.watched, self._threads > 1)
+        self._rows: dict[Assignment, dict[tuple[int, float, bool], _Result]] = {}
 
     def without_tf32(self) -> Self:
         scorer = copy.copy(self)
@@ -102,7 +115,7 @@ class EmulatedScorer:
 
         Without `tf32`, the FP32 layers add no error of their own, whatever the kernels do.
         """
-        known = {index: self._row(assignment, index, headroom, tf32) for index in indices}
+        known = self._rows_of(assignment, list(indices), headroom, tf32)
         rows = {index: row for index, (row, _) in known.items()}
         first = next((row for index, row in rows.items() if index < self.reference.given), None)
         if first is None and any(item.pooled for row in rows.values() for item in row.values()):
@@ -114,9 +127,25 @@ class EmulatedScorer:
         return self.comparer.scores(rows, failure, self.reference.labels)
 
     def hardest_first(self, assignment: Assignment, indices: Iterable[int]) -> list[int]:
-        return sorted(indices, key=lambda index: -self.comparer.noise(self._row(assignment, index, 1.0)[0]))
+        rows = self._rows_of(assignment, list(indices), 1.0, True)
+        return sorted(rows, key=lambda index: -self.comparer.noise(rows[index][0]))
 
-    def _row(self, assignment: Assignment, index: int, headroom: float, tf32: bool = True) -> tuple[Row, str | None]:
+    def _rows_of(self, assignment: Assignment, indices: list[int], headroom: float, tf32: bool) -> dict[int, _Result]:
+        """Runs a few samples at once where that is faster. A user's metric is still called in this thread."""
+        tf32, known = tf32 and self.kernels.tf32, self._rows.get(assignment, {})
+        new = [index for index in indices if index < self.reference.given and (index, headroom, tf32) not in known]
+        if self._threads > 1 and len(new) > 1 and (assignment.precisions or tf32):
+            run = partial(self.emulator.run, assignment, headroom=headroom, tf32=tf32)
+            with ThreadPoolExecutor(self._threads) as pool:
+                for start in range(0, len(new), self._threads):
+                    self.deadline.check()
+                    runs = {i: pool.submit(run, self.reference.samples[i]) for i in new[start : start + self._threads]}
+                    for index, done in runs.items():
+                        row = compare_run(partial(_result_of, done), self.reference, self.comparer, index)
+                        self._rows.setdefault(assignment, {})[index, headroom, tf32] = row
+        return {index: self._row(assignment, index, headroom, tf32) for index in indices}
+
+    def _row(self, assignment: Assignment, index: int, headroom: float, tf32: bool = True) -> _Result:
         tf32 = tf32 and self.kernels.tf32
         if (variant := self.reference.variants.get(index)) and variant.kind == "empty row":
             headroom = 1.0

@@ -1,5 +1,6 @@
 """The `mpsearch` command. Each command imports its job when it runs, so that `--help` is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -11,6 +12,8 @@ import mpsearch
 from mpsearch.cli import diagnose, production, search
 from mpsearch.cli.terminal import FAILED
 
+_GC_THRESHOLD = 100_000
+"""A large model's objects live to the end, and by default the collector walks them again and again."""
 app = typer.Typer(
     help="Finds the layers of an ONNX model that must stay in FP32, so that the rest can run in FP16.",
     epilog="Exit status: 0 done; 3 done, but a goal was missed or a fault found; 2 bad input; 1 failure; 130 stopped.",
@@ -49,6 +52,7 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(_GC_THRESHOLD)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         # Names from a model may hold what the terminal's encoding cannot.

@@ -32,6 +32,8 @@ _ENGINE_PROMISE = 0.01
 @dataclass(frozen=True)
 class Policy:
     trials: int
+    trials_for_rounding: int = 0
+    """The least number of trials for a model with faults of rounding, whose errors are harder to predict."""
     least_promise: float = 0.0003
     """The share by which a candidate must promise to enlarge the front's hypervolume."""
     sampler_share: float = 0.0
@@ -54,7 +56,7 @@ def engine_policy(options: Options) -> Policy:
         return Policy(options.trials, sampler_asks=96, sampler_optimism=0.3, confirmation_share=0.2)
     return Policy(
         _ENGINE_TRIALS,
-        _ENGINE_PROMISE,
+        least_promise=_ENGINE_PROMISE,
         sampler_optimism=0.0,
         ends_at_all_fp16=not options.target_qps,
         confirmation_share=0.2,
@@ -67,6 +69,7 @@ def emulation_policy(options: Options, problem: Problem, reference: Reference) -
     affordable = problem.runs_in(10, reference.extra_seconds(reference.variants) / runs) // runs
     return Policy(
         options.trials or int(np.clip(affordable, 14, 40)),
+        trials_for_rounding=options.trials or 22,
         sampler_share=0.2,
         sampler_asks=96 if options.trials else 24,
         # The trials of a long model are cheaper than a new ladder.

@@ -35,6 +35,7 @@ class Search:
         self.setup, self.meters, self.worker = setup, meters, worker
         self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
+        self._trials = self._policy.trials
         self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
 
     def run(self) -> None:
@@ -44,9 +45,11 @@ class Search:
             if not self._measure_baselines():
                 return
             for target, following in zip(targets, [*targets[1:], None], strict=True):
-                budget = self._budget(targets.index(target), len(targets))
                 with self._deadline.limited(_MOVE_SHARE if following else 1):
                     findings = self._localize(problem)
+                    if any(fault.kind == "rounding" for fault in findings.faults):
+                        self._trials = max(self._trials, self._policy.trials_for_rounding)
+                    budget = self._budget(targets.index(target), len(targets))
                     self._run_trials(
                         problem.widening(problem.model.mask(findings.wide)), findings, range(spent, budget)
                     )
@@ -82,7 +85,7 @@ class Search:
     def _budget(self, move: int, moves: int) -> int:
         """Returns how many trials the study may have after that move. By default, later moves add to the first's."""
         share = _MOVE_SHARE ** (moves - 1 - move) if self._options.trials else _MOVE_SHARE**-move
-        return math.ceil(self._policy.trials * share)
+        return math.ceil(self._trials * share)
 
     def _measure_baselines(self) -> bool:
         """Returns False if FP32 itself misses the floor, so that there is nothing to search."""

@@ -4,6 +4,7 @@ ONNX Runtime computes an FP16 graph in FP32 without rounding between nodes, whic
 stays FP32, and gates do the rounding. They also stand for FP16 accumulators and TF32. Fusion is not emulated.
 """
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,6 +45,7 @@ class Emulator:
     """`stressed` tensors overflow early in that format when `run` has headroom. `exposed` ones are returned too.
 
     The running sums of `watched` nodes are checked for overflow. By default all are.
+    Say `concurrent` if several threads will run it.
     """
 
     def __init__(
@@ -54,11 +56,13 @@ class Emulator:
         stressed: Mapping[Precision, Collection[str]] | None = None,
         exposed: Sequence[str] = (),
         watched: Mask | None = None,
+        concurrent: bool = False,
     ) -> None:
         self.model, self._custom_ops, self._stressed, self._exposed = model, custom_ops, stressed or {}, exposed
         self._kernels, self._watched = kernels, model.flexible if watched is None else watched
-        self._lowering = Lowering(model)
+        self._lowering, self._concurrent = Lowering(model), concurrent
         self._rounded: dict[tuple[str, Precision, bool], Array] = {}
+        self._opening = threading.Lock()
         # Each further format slows every gate down, so a session has only those that its assignments use.
         self._sessions: dict[tuple[Precision, ...], _Session] = {(FP16,): self._open((FP16,))}
 
@@ -69,8 +73,9 @@ class Emulator:
 
         `tf32` allows it where the kernels have it. In the `worst_case`, convolutions round their running sums too.
         """
-        if (precisions := assignment.precisions or (FP16,)) not in self._sessions:
-            self._sessions[precisions] = self._open(precisions)
+        with self._opening:
+            if (precisions := assignment.precisions or (FP16,)) not in self._sessions:
+                self._sessions[precisions] = self._open(precisions)
         session, plan = self._sessions[precisions], self._lowering.lower(assignment)
         feeds = self._feeds(session, plan, assignment.saturate, headroom, tf32 and self._kernels.tf32)
         found = session.cpu.run(feeds | sample | session.accumulators.switches(assignment, headroom, worst_case))
@@ -96,7 +101,8 @@ class Emulator:
         name = Namer([*model.dtypes, *model.by_name])
         operands = GatedModel(model, self._lowering, proto, precisions, self._stressed, name)
         accumulators = AccumulatorGates(model, proto, self._kernels, self._watched, name)
-        return _Session(operands, accumulators, CpuSession(model, proto, self._custom_ops), weights)
+        cpu = CpuSession(model, proto, self._custom_ops, concurrent=self._concurrent)
+        return _Session(operands, accumulators, cpu, weights)
 
     def _feeds(self, session: _Session, plan: Plan, saturate: bool, headroom: float, tf32: bool) -> dict[str, Array]:
         feeds = session.weights | session.operands.switches(plan, saturate, headroom, tf32)

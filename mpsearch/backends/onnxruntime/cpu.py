@@ -95,12 +95,19 @@ class CpuSession:
     """Runs `proto`, a copy of the model's, which it changes further."""
 
     def __init__(
-        self, model: Model, proto: onnx.ModelProto, custom_ops: Sequence[Path], in_order: bool = False
+        self,
+        model: Model,
+        proto: onnx.ModelProto,
+        custom_ops: Sequence[Path],
+        in_order: bool = False,
+        concurrent: bool = False,
     ) -> None:
         _shield_cast_pairs(model, proto)
         options = session_options(custom_ops)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False
+        # Threads wait for each other at the arena's lock.
+        options.enable_cpu_mem_arena = not concurrent
         if in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         # Planning the reuse of buffers is slow on long graphs, and trusts declared shapes.
