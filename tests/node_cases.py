@@ -14,9 +14,8 @@ import onnxruntime
 
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.isolation.parent import Child, ChildSpec
-from mpsearch.backends.isolation.runtime import MODEL_FILE, RuntimeSettings
+from mpsearch.backends.isolation.runtime import MODEL_FILE, RTX_RUNTIME, RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import PlainSession, as_array
-from mpsearch.backends.selection import RTX_RUNTIME
 from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.cost.cards import Kernels
 from mpsearch.model.kinds import RANDOM

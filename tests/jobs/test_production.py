@@ -19,12 +19,12 @@ import pytest
 import mpsearch
 from mpsearch.backends import selection
 from mpsearch.backends.isolation.runtime import RuntimeSettings
-from mpsearch.backends.tensorrt.build import TensorRtRuntime
+from mpsearch.backends.tensorrt.build import TensorRtRuntime, network_flags
 from mpsearch.export.manifest import Fingerprint
 from tests.graphs import normal, parse, save
 from tests.processes import ROOT
 
-V1 = ROOT / "tests" / "fixtures" / "v1"
+V1, V2 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2"))
 TEXT = """g (float[n,32] x, float[n,1] gain) => (float[n,32] y) <int64[1] last = {-1}> {
     [first] a = MatMul(x, w) [scale] b = Mul(a, gain) [square] c = Mul(b, b) [mean] d = ReduceMean(c, last)
     [root] e = Sqrt(d) [norm] f = Div(b, e) [second] y = MatMul(f, w) }"""
@@ -53,7 +53,7 @@ def edited(manifest, change):
 def test_a_real_engine_has_the_manifests_precisions(manifest, cli, rtx):
     cli("apply", manifest, "model.onnx", "-o", "mixed.onnx")
     _builder, network, _parser = TensorRtRuntime(RuntimeSettings(mpsearch.Manifest.load(manifest).build)).parse(
-        Path("mixed.onnx")
+        Path("mixed.onnx"), network_flags(rtx)
     )
     parsed = {
         layer.metadata: {rtx.float32: "fp32", rtx.float16: "fp16"}.get(layer.get_output(0).dtype)
@@ -160,16 +160,26 @@ def test_select_exports_another_point(manifest, cli):
 def test_the_published_schema_is_current_and_fits(manifest):
     schema = json.loads((ROOT / "docs" / "manifest.schema.json").read_text())
     assert schema == mpsearch.Manifest.model_json_schema()
-    for path in (manifest, V1 / "manifest.json"):
+    for path in (manifest, V1 / "manifest.json", V2 / "manifest.json"):
         jsonschema.validate(json.loads(path.read_text()), schema)
     assert sum('"op_type"' in line for line in manifest.read_text().splitlines()) == 7
 
 
-def test_a_version_1_manifest_applies_unchanged():
-    assert (
-        mpsearch.apply(V1 / "manifest.json", V1 / "model.onnx", "mixed.onnx").read_bytes()
-        == (V1 / "mixed.onnx").read_bytes()
-    )
+@pytest.mark.parametrize("folder", [V1, V2], ids=lambda folder: folder.name)
+def test_a_stored_manifest_applies_unchanged(folder):
+    applied = mpsearch.apply(folder / "manifest.json", folder / "model.onnx", "mixed.onnx")
+    assert applied.read_bytes() == (folder / "mixed.onnx").read_bytes()
+
+
+def test_a_version_2_study_opens_selects_and_resumes(cli):
+    shutil.copytree(V2, "v2")
+    Path("out").mkdir()
+    shutil.copy(V2 / "study.db", "out")
+    cli("select", "out", "--model", "v2/model.onnx")
+    selected, stored = (mpsearch.Manifest.load(folder / "manifest.json") for folder in (Path("out"), V2))
+    assert (selected.format_version, selected.layers) == (2, stored.layers)
+    assert {(layer.precision, layer.accumulator) for layer in stored.layers} >= {("bf16", None), ("fp16", "fp32")}
+    assert "has 8 finished trials" in cli("optimize", "--config", "v2/study.toml", "--out", "out").stderr
 
 
 def test_a_version_1_study_opens_selects_and_resumes(cli):

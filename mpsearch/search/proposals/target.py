@@ -14,6 +14,7 @@ def reach_target(state: State, forecast: Forecast) -> Iterator[Candidate]:
         best = max(
             (point.similarity for point in forecast.front if point.speed_bounds("qps")[0] >= target), default=0.0
         )
-        reaching = next((moved for moved in forecast.passing_rungs() if forecast.speed(moved) >= 1.03 * target), None)
-        if reaching is not None and 1 - forecast.similarity(reaching) < 0.8 * (1 - best):
-            yield from state.screened([forecast.trimmed(reaching)], "planned")
+        # The first may have been tried already, and have fallen just short.
+        reaching = (moved for moved in forecast.passing_rungs() if forecast.speed(moved) >= 1.03 * target)
+        better = (moved for moved in reaching if 1 - forecast.similarity(moved) < 0.8 * (1 - best))
+        yield from state.screened(map(forecast.trimmed, better), "planned")
