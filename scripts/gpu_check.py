@@ -54,9 +54,9 @@ def contract(backend: str, folder: Path, seconds: float) -> dict:
     return done | {"tests": {case.get("name"): next((item.tag for item in case), "passed") for case in cases}}
 
 
-def side_by_side(model_path: Path, data: Path, study: Path, card: str) -> list[dict]:
-    """Each trial of a measured study, beside what `emulate` says of the same assignment."""
-    setup = emulated_setup(model_path, mpsearch.Options(data=data, backend="emulate", gpu=card))
+def side_by_side(model_path: Path, data: Path, study: Path, backend: str, card: str) -> list[dict]:
+    """Each trial of a measured study, beside its estimate and its emulation with that backend's kernels."""
+    setup = emulated_setup(model_path, mpsearch.Options(data=data, backend=backend, gpu=card))
     with open_study(OutputFolder(study), None) as store:
         points = with_confirmations(store.points(), store.confirmations())
     return [
@@ -87,7 +87,7 @@ def check(backend: str, environment: Environment, card: str | None, folder: Path
         "mpsearch", "optimize", *arguments, "--out", out, "--timeout", timeout, seconds=end - time.monotonic()
     )
     if (manifest := out / "manifest.json").exists():
-        found["trials"] = side_by_side(model, data, out, card)
+        found["trials"] = side_by_side(model, data, out, backend, card)
         engine = ()
         if backend == "tensorrt":
             engine = "--engine", folder / "shipped.engine"

@@ -107,8 +107,11 @@ def check_rewrites(proto, feeds, expected, seed):
     if not random and len(model.nodes) == 1 and model.flexible.all():
         check_fp16_values(proto, model, feeds, emulator)
     # ONNX Runtime by itself drops a pair of Casts that undoes itself, even if a body reads the result.
-    nested = any(node.owner is not None for node in model.nodes) and any(n.op_type == "Cast" for n in model.nodes)
-    unchanged = (run_reference if nested else run_directly)(rewritten(model, model.all_fp32()), feeds)
+    casts = {name for node in model.nodes if node.op_type == "Cast" for name in node.writes}
+    paired = any(node.op_type == "Cast" and node.reads[0] in casts for node in model.nodes)
+    unchanged = (run_reference if paired and any(node.owner is not None for node in model.nodes) else run_directly)(
+        rewritten(model, model.all_fp32()), feeds
+    )
     for actual in (unchanged, emulator.run(model.all_fp32(), feeds), PlainSession(model).run(feeds)):
         for name, want in expected.items():
             assert actual[name].shape == want.shape

@@ -6,6 +6,8 @@ import pytest
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import make_options
 from mpsearch.similarity import DEFAULT_FLOORS, Comparer
+from mpsearch.similarity.comparer import summarize
+from mpsearch.similarity.metrics import Comparison
 
 
 def score(pairs, **options):
@@ -79,3 +81,13 @@ def test_a_users_metric():
     assert score([([1.0, 2.0], [1.0, 5.0])], metric="m.py:head").similarity == 1
     with pytest.raises(InputError, match="at most 1"):
         score([([1.0], [1.0])], metric="m.py:percent")
+
+
+def test_errors_with_a_long_tail_get_a_wider_margin():
+    def margin(*errors):
+        score = summarize({index: Comparison(1 - error, error**2) for index, error in enumerate(errors)})
+        return (1 - score.cautious) / max(errors)
+
+    assert margin(0.002, 0.002, 0.002, 0.002) == pytest.approx(1.25)
+    assert margin(0.0023, 0.0037, 0.0023, 0.0017, 0.0033, 0.0015, 0.0021, 0.0039) == pytest.approx(2.84, abs=0.01)
+    assert margin(0.0001, 0.002, 0.0) == pytest.approx(3)

@@ -62,9 +62,8 @@ def select(
                 winner = settle(StudyResults.of(model, study, request, checks), check, trial)
             point, final = winner.choice.point, FinalRun()
             if validator:
-                final = validator.run(
-                    point.assignment, winner.results.build, source.engines(description.identity), progress
-                )
+                build, engines = winner.results.build_settings(point), source.engines(description.identity)
+                final = validator.run(point.assignment, build, engines, progress)
             elif checks.validations and point.trial not in checks.validations:
                 unchecked = f"Trial {point.trial} was not run on the validation samples. Pass --validate-data."
                 final = FinalRun(warnings=(unchecked,))

@@ -50,10 +50,9 @@ class StudyResults:
         contenders = with_confirmations(finalists(points, fp32, request.goals, confirmations), confirmations)
         return cls(model, study, request, checks, with_confirmations(points, confirmations), contenders)
 
-    @property
-    def build(self) -> BuildSettings:
+    def build_settings(self, point: Point) -> BuildSettings:
         build = self.study.description.build
-        return build.model_copy(update={"tf32": False}) if self.drops_tf32 else build
+        return build.model_copy(update={"tf32": False}) if self.drops_tf32 and point.origin == "fp32" else build
 
     @cached_property
     def findings(self) -> dict[Precision, Findings | None]:
@@ -98,7 +97,7 @@ class StudyResults:
         description, goals, point = self.study.description, self.request.goals, choice.point
         timing, validation = point.measurement.timing, self.checks.validations.get(point.trial)
         assert timing is not None
-        profile = description.profile
+        profile, settings = description.profile, self.build_settings(point)
         fp32 = find_origin(self.points, "fp32")
         unusable = fp32.measurement.scores.unusable if fp32 else {}
         outcome = Outcome(
@@ -122,14 +121,14 @@ class StudyResults:
             latency_p50_ms=timing.latency_p50_ms,
             latency_p99_ms=timing.latency_p99_ms,
             validation_similarity=validation.similarity if validation else None,
-            tf32=description.tf32 and not self.drops_tf32,
+            tf32=description.tf32 and settings.tf32,
             worst_case_similarity=self.checks.worst_cases.get(point.trial),
             built=False if point.refused else build.built,
             builder=build.builder,
             variants=tuple(label for label in description.variants if label not in unusable),
             warnings=(
                 *description.warnings,
-                *[verdict.TF32_DROPPED] * self.drops_tf32,
+                *[verdict.TF32_DROPPED] * (settings != description.build),
                 *(f"A sample {label} could not be checked: {why}." for label, why in unusable.items()),
                 *[verdict.STOPPED_EARLY] * self.stopped_early,
                 *self._convolution_warnings(point),
@@ -145,7 +144,7 @@ class StudyResults:
             model=description.model,
             result=outcome,
             data=description.data,
-            build=self.build,
+            build=settings,
             environment=description.environment,
             saturated_constants=tuple(name for name in clamped if clamped[name]),
             underflowing_constants=tuple(name for name in clamped if not clamped[name]),

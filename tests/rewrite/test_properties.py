@@ -37,7 +37,7 @@ class RandomGraph:
         for index in range(self.rng.randint(2, 6)):
             out, a, b = f"{prefix}{index}", pick(visible[-3:]), pick(visible)
             kind = pick(
-                ["unary", "binary", "binary", "cast", "call", "sequence", *["if", "loop", "scan"] * (depth < 2)]
+                ["unary", "binary", "binary", "cast", "call", "sum", "sequence", *["if", "loop", "scan"] * (depth < 2)]
             )
             name = pick(["", "[twin]", f"[{out}]"])
             if kind == "unary":
@@ -46,6 +46,8 @@ class RandomGraph:
                 lines.append(f"{name} {out} = {pick(['Add', 'Sub', 'Max', 'Mul'])}({a}, {b})")
             elif kind == "cast":
                 lines += [f"{out}c = Cast<to = {pick([1, 11])}>({a})", f"{name} {out} = Cast<to = 1>({out}c)"]
+            elif kind == "sum":
+                lines.append(f"{name} {out} = MatMul({a}, eye)")
             elif kind == "call":
                 lines.append(f"{name} {out} = local.Twice({a})")
             elif kind == "sequence":
@@ -73,6 +75,7 @@ class RandomGraph:
             f"g (float[4,4] x, bool flag) => (float[4,4] {result}, float[4,4] t0) {{ {text} }}\n"
             '<domain: "local", opset_import: ["" : 18]> Twice (p) => (q) { m = Neg(p) q = Sub(p, m) }',
             w=normal(4, 4, seed=1),
+            eye=np.eye(4, dtype="f"),
             zero=np.int64(0),
             two=np.int64(2),
             yes=np.bool_(True),
@@ -103,11 +106,14 @@ def test_the_rewrite_is_valid_and_the_emulator_gives_its_very_bits(drawn, seed):
     emulated = Emulator(model, Kernels()).run(assignment, feeds)
     for name, value in run_reference(mixed, feeds).items():
         np.testing.assert_array_equal(emulated[name], value)
+    wide = assignment.with_wide(model.can_widen)
+    for name, value in run_reference(rewritten(model, wide), feeds).items():
+        np.testing.assert_array_equal(emulated[name], value)
     inserted = [node for node in all_nodes(mixed.graph.node) if node.name not in model.by_name]
     read = {name for node in all_nodes(mixed.graph.node) for name in node.input}
     read |= {info.name for graph in all_graphs(mixed.graph) for info in graph.output}
     made = [(node.input[0], node.attribute[0].i) for node in inserted]
-    assert len(set(made)) == len(made) and not dict(made).keys() & {"w", *(node.output[0] for node in inserted)}
+    assert len(set(made)) == len(made) and not dict(made).keys() & {"w", "eye", *(node.output[0] for node in inserted)}
     assert all(node.op_type == "Cast" and node.output[0] in read for node in inserted)
 
 
@@ -131,9 +137,9 @@ def test_the_cost_model_prices_the_casts_that_are_written_and_each_move_as_the_w
 @QUICK
 @given(graphs_with_assignments(), st.text())
 def test_a_manifest_and_a_trial_keep_the_assignment(drawn, words):
-    _, model, assignment = drawn
+    model, assignment = drawn[1], drawn[2].with_wide(drawn[1].can_widen)
     layers = to_layers(model, assignment, {0: Cause.BUILD(complaint=words)})
-    update = {"layers": layers, "format_version": format_version(assignment.precisions)}
+    update = {"layers": layers, "format_version": format_version(assignment.precisions, assignment.wide.any())}
     manifest = Manifest.load(next((ROOT / "tests/fixtures/v1").rglob("manifest.json"))).model_copy(update=update)
     manifest.save("manifest.json")
     assert Manifest.load("manifest.json") == manifest
