@@ -30,7 +30,7 @@ from mpsearch.system.progress import OutOfTimeError, Progress
 _LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
 _AMPLE_LOAD = 0.5
-"""A narrow set that uses more of the allowed error than this may have passed by luck, and wide costs little."""
+"""Of the many sets that bisection tries, one that uses more of the allowed error may have passed by luck."""
 _NEGLIGIBLE_NOISE = 0.1
 """Accumulators that add under this share of the answer's noise are narrowed even so."""
 
@@ -138,14 +138,16 @@ class Localizer:
         if (self._move.wide & self._may_widen).any():
             self._progress.stage("Accumulators")
 
+            overflowing = given.model.mask(self._overflows) & self._may_widen
             negligible = _NEGLIGIBLE_NOISE * self._score(self._move.apply(best)).noise
 
             def passes(wide: Mask) -> bool:
                 move = given.widening(wide).move
                 load = given.goals.load(self._score(move.apply(best)))
-                return load <= _AMPLE_LOAD or (load <= 1 and self._noise_of_narrowing(move) <= negligible)
+                if load > 1 or load <= _AMPLE_LOAD or not (wide & ~overflowing).any():
+                    return load <= 1
+                return self._noise_of_narrowing(move) <= negligible
 
-            overflowing = given.model.mask(self._overflows) & self._may_widen
             wide = fewest_wide(given, best, overflowing, passes, self._budget(30, 5, 8, 40))
             self._problem = given.widening(wide)
 

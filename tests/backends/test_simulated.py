@@ -208,6 +208,7 @@ def test_bindings_that_cannot_time_on_this_driver_give_way_to_pycuda(simulate, m
         (TURING, "8.9", (75, 89)),
         ({"status": 100}, "7.5", (75,)),
         ({}, None, (89,)),
+        ({"capability": (9, 0)}, None, (90,)),
         ({}, "8.6", (80, 86, 89, 120, 121)),
         ({"status": 100}, None, (80, 86, 89, 120, 121)),
     ],

@@ -105,10 +105,11 @@ class TensorRtRuntime(TensorRtParser):
         with suppress(SetupError):
             here = describe_gpu()["compute_capability"]
         cards = {here, self.settings.capability} - {None}
+        names = sorted(f"SM{card}".replace(".", "") for card in cards)
+        known = [name for name in names if hasattr(self.trt.ComputeCapability, name)]
         if cards == {here}:
-            return ["CURRENT"]
-        names = sorted(f"SM{card}".replace(".", "") for card in cards) if _TURING in cards else []
-        return [name for name in names if hasattr(self.trt.ComputeCapability, name)]
+            return known or ["CURRENT"]
+        return known if _TURING in cards else []
 
     def _let_attention_decompose(self, network: Any) -> None:
         """By default an Attention node builds only as a fused kernel, and there is none for FP32."""
