@@ -68,6 +68,11 @@ class Guards:
         writers = (model.writer[name] for name in reachable(decision.reads, self._sources) if name in model.writer)
         return sorted({node.position for node in (decision, *writers) if node.flexible})
 
+    def near_decisions(self) -> dict[int, Reason]:
+        """Returns the nodes that feed any decision, each with the reason why 8 bits are too few for it."""
+        decisions = (self._model.nodes[position] for position in self.decisions)
+        return {position: Cause.FEEDS_DECISION(node=node.name) for node in decisions for position in self.feeding(node)}
+
     @cached_property
     def _learned(self) -> set[str]:
         """Floats that come from a product with weights, with no rounding to whole numbers since."""

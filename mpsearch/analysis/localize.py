@@ -24,7 +24,7 @@ from mpsearch.records.assignment import Move
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FP16, Mask
 from mpsearch.records.reasons import Cause
-from mpsearch.records.study import Fault, Findings
+from mpsearch.records.study import Fault, Findings, by_reason
 from mpsearch.system.progress import OutOfTimeError, Progress
 
 _LEAST_GAIN = 0.005
@@ -78,8 +78,13 @@ class Localizer:
         narrow = model.mask(position for position, total in model.sums.items() if kernels.steps_of(total))
         return narrow & model.can_widen & (self._given.accumulate == "auto" and self._move.target is FP16)
 
-    def localize(self) -> Findings:
-        """Where FP16 accumulators fail, it finds the layers with all of them wide, and then narrows what it can."""
+    def localize(self, orders_front: bool = True) -> Findings:
+        """Where FP16 accumulators fail, it finds the layers with all of them wide, and then narrows what it can.
+
+        Without `orders_front`, it stops as soon as it knows that nothing is at fault.
+        """
+        if self._move.quantizes:
+            return self._localize_pairs()
         self._widen(self._given.model.mask(self._overflows))
         problem, suspects, complete = self._problem, RangeSuspects.of_range(self._problem, self._screen), False
         suspects.progress = self._progress
@@ -98,7 +103,7 @@ class Localizer:
             if not easy:
                 self._evidence = self._shadow(allowed)
             # With nothing left to mend, probes serve only to order the front.
-            probes = self._budget(4, 2, 24, 48) if easy else self._budget(120, 2, 40, 240)
+            probes = self._budget(4, 2, 24, 48) * orders_front if easy else self._budget(120, 2, 40, 240)
             self._progress.stage("Bisection", probes)
             underflowing = [problem.model.touching[name][0] for name in self._evidence.underflows]
             steering = [*list(self._evidence.jumps)[:4], *underflowing]
@@ -107,6 +112,19 @@ class Localizer:
             self._narrow()
             complete = True
         return self._findings(suspects.in_range(), suspects.faults(), complete)
+
+    def _localize_pairs(self) -> Findings:
+        """Scales keep every value in range, so all faults are of rounding or clipping."""
+        allowed, complete = self._problem.free, False
+        with suppress(OutOfTimeError):
+            if (fastest := self._trimmed(allowed)).any():
+                self._progress.stage(self._move.target.name, (probes := self._budget(10, 2, 24, 240)) + 1)
+                self._screen.choose(self._move.apply(fastest))
+                if not self._attempt(fastest):
+                    self._learned.explore(fastest, (), self._allowed_noise, probes)
+                    self._find_fastest(allowed)
+            complete = True
+        return self._findings(allowed, [], complete)
 
     def resume(self, earlier: Findings) -> Findings:
         """Goes on from stored findings. For other floors than theirs, it looks for the answer again."""
@@ -235,6 +253,7 @@ class Localizer:
             precision=self._move.target,
             faults=tuple(sorted(faults, key=lambda fault: fault.nodes)),
             widenings=tuple(widenings(self._move.wide & self._may_widen, self._overflows, other())),
+            withheld=by_reason(self._problem.withheld),
             in_range=self._move.apply(allowed),
             fastest=self._move.apply(fastest),
             answer=self._move.apply(self._best),

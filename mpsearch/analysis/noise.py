@@ -1,6 +1,7 @@
 """The error model: independent roundings add up in the squared error.
 
-A site is a value that gets rounded once if any node that touches it has moved. Every experiment, on whatever set
+A site is a value that gets rounded once if any node that touches it has moved, or an 8-bit node.
+Every experiment, on whatever set
 of nodes, is one equation for the sum of its sites. Fitting starts from equal sites and multiplies, so what is
 learned about a range and about an op type combines for nodes that were never tried alone.
 """
@@ -16,12 +17,14 @@ from mpsearch.cost.prices import incidence
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import KEEPS_VALUES
 from mpsearch.model.weights import LARGE
-from mpsearch.records.formats import FORMATS, FP16, Floats, Mask, Precision
+from mpsearch.records.formats import FORMATS, FP16, QUANTIZED, Floats, Mask, Precision
 from mpsearch.records.measurement import Goals
 from mpsearch.similarity.comparer import same_scale
 
 _PRIOR = 4e-8
 """One FP16 rounding of a tensor gives a relative L2 error of about 2e-4, and each bit less doubles it."""
+_OF_WEIGHT = 1e-4
+"""A weight with 8 bits and a scale for each channel has an error of about 1%."""
 _FLOOR = 1e-14
 _SATURATED = 0.25
 Observation = tuple[Mask, float]
@@ -36,6 +39,10 @@ class NoiseModel:
 
     @classmethod
     def prior(cls, model: Model, precision: Precision) -> Self:
+        if precision in QUANTIZED:
+            scales = model.scales_of[precision]
+            errors = [_OF_WEIGHT + sum(item.error**2 for item in slots.values()) for slots in scales.values()]
+            return cls(incidence([[position] for position in scales], len(model.nodes)), np.array(errors))
         source: dict[str, str] = {}
         for node in model.nodes:
             if node.op_type in KEEPS_VALUES and node.reads and model.is_float(node.reads[0]):

@@ -21,7 +21,7 @@ from mpsearch.records.errors import CandidateError, InputError, some
 from mpsearch.records.formats import FORMATS, FP16, Array, is_float
 from mpsearch.records.manifest import OutputKind
 from mpsearch.records.reasons import Cause, Reason
-from mpsearch.records.signature import ShapeProfile, annotated, extras_of
+from mpsearch.records.signature import ShapeProfile, Variant, annotated, extras_of
 from mpsearch.similarity import Comparer
 
 log = logging.getLogger(__name__)
@@ -69,20 +69,23 @@ class Observer:
         *,
         pad: bool = False,
         kinds: Mapping[str, OutputKind] | None = None,
+        also: Sequence[Variant] = (),
     ) -> Observation:
-        """Adds the profiles' corners, and with `pad` more padding. Outputs that `kinds` lacks are read."""
+        """Adds the profiles' corners, `also`, and with `pad` more padding. Outputs that `kinds` lacks are read."""
         model = self.model
         padding = Padding(specs := input_specs(model), reference.samples)
         if comparer.task:
             comparer.task.require_skill(reference.samples[: reference.given], reference.outputs[: reference.given])
         warnings = [*coverage_warnings(reference, padding, comparer.metrics), *caveats(model, reference, comparer)]
+        variants = list(also)
         if pad and (index := reference.loudest()) is not None:
-            for variant in padding.variants(reference.samples[index]):
-                derived = replace(variant, sample=annotated(variant.sample, extras_of(reference.samples[index])))
-                try:
-                    reference = with_variant(model, reference, derived, self.run, comparer)
-                except CandidateError as error:
-                    log.debug("The FP32 model takes no input %s: %s", variant.label, error)
+            extras = extras_of(loudest := reference.samples[index])
+            variants += (replace(item, sample=annotated(item.sample, extras)) for item in padding.variants(loudest))
+        for variant in variants:
+            try:
+                reference = with_variant(model, reference, variant, self.run, comparer)
+            except CandidateError as error:
+                log.debug("The FP32 model takes no input %s: %s", variant.label, error)
         dimensions = Dimensions(specs, [shapes_of(sample) for sample in reference.samples])
         corners = Corners(model, dimensions, padding, comparer, self.run, self._open_lean)
         reference = corners.added_to(reference, profiles)

@@ -1,20 +1,22 @@
 """What a search may change, and what it is after."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from mpsearch.analysis.groups import find_groups, find_twins
 from mpsearch.cost.prices import MoveCost, Prices
+from mpsearch.cost.quantization import poor_shapes
 from mpsearch.cost.work import Work, cpu_seconds
 from mpsearch.model.graph import Model
 from mpsearch.model.sums import Reduction
 from mpsearch.records.assignment import Assignment, Move
-from mpsearch.records.formats import FORMATS, FP16, Array, Mask, Precision
+from mpsearch.records.formats import FORMATS, FP16, QUANTIZED, Array, Mask, Precision
 from mpsearch.records.measurement import Goals
 from mpsearch.records.options import Accumulate
-from mpsearch.records.reasons import Reason
+from mpsearch.records.reasons import Cause, Reason
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,8 @@ class Problem:
     """The nodes that this move is meant for."""
     calls: float = 1.0
     """How many calls of the model a sample takes."""
+    near_decisions: Mapping[int, Reason] = field(default_factory=dict)
+    """The nodes that a guard keeps out of 8 bits."""
 
     @cached_property
     def cost(self) -> MoveCost:
@@ -48,16 +52,28 @@ class Problem:
 
     @cached_property
     def free(self) -> Mask:
-        return self.offered & self._may_take[self.move.target] & ~self.move.base.narrowed
+        return self.offered & self._may_take[self.move.target] & self.move.movable
 
     @cached_property
     def _may_take(self) -> dict[Precision, Mask]:
         model, op_types = self.model, [node.op_type for node in self.model.nodes]
         unpinned = ~model.mask(self.held) & ~self.pinned_fp16
         return {
-            precision: unpinned & model.supporting(precision) & ~np.isin(op_types, FORMATS[precision].refused_op_types)
+            precision: unpinned
+            & model.supporting(precision)
+            & ~np.isin(op_types, FORMATS[precision].refused_op_types)
+            & ~model.mask(self.near_decisions if precision in QUANTIZED else ())
             for precision in self.precisions[1:]
         }
+
+    @cached_property
+    def withheld(self) -> dict[int, Reason]:
+        """Why nodes that have scales are not offered this move to 8 bits."""
+        if not self.move.quantizes:
+            return {}
+        reasons = {**dict(poor_shapes(self.model, self.work, self.move.target)), **self.near_decisions}
+        reasons |= dict.fromkeys(np.flatnonzero(self.pinned_fp16).tolist(), Cause.PINNED_FP16())
+        return {at: reason for at, reason in reasons.items() if at in self.model.scales_of[self.move.target]}
 
     @cached_property
     def groups(self) -> Array:
@@ -77,10 +93,13 @@ class Problem:
         legal = replace(assignment, saturate=True).only(kept | (self.pinned_fp16 & assignment.where(FP16)))
         legal = legal.with_precision(self.pinned_fp16 & ~legal.where(FP16), FP16)
         needed = np.any([legal.where(p) & always_wide(self.model, p, self.accumulate) for p in self._may_take], axis=0)
-        return legal.with_wide(needed | (legal.wide & (self.accumulate == "auto")))
+        fp32_floats = legal.quantized & (legal.wide | (FP16 not in self.precisions))
+        return legal.with_wide(needed | fp32_floats | (legal.wide & (self.accumulate == "auto")))
 
     def widening(self, nodes: Mask) -> "Problem":
         """Returns the problem in which `nodes` keep an FP32 accumulator, beside those that always do."""
+        if self.move.quantizes:
+            return self
         wide = nodes | always_wide(self.model, self.move.target, self.accumulate)
         return self if np.array_equal(wide, self.move.wide) else replace(self, move=replace(self.move, wide=wide))
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.protocol import Platform, temporary_backend
-from mpsearch.cost.cards import FP8, INT8, TF32, Card, card_in
+from mpsearch.cost.cards import TF32, Card, card_in
 from mpsearch.cost.estimates import everything_in
 from mpsearch.cost.fitting import fit
 from mpsearch.cost.kernels import Kernels
@@ -20,7 +20,7 @@ from mpsearch.cost.work import measure_work
 from mpsearch.model.graph import Model
 from mpsearch.model.load import from_proto
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import BF16, FORMATS, FP16, FP32, Floats
+from mpsearch.records.formats import BF16, FORMATS, FP8, FP16, FP32, INT8, Floats
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.signature import Shape, ShapeRange
 from mpsearch.system.progress import Progress

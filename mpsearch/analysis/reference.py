@@ -260,14 +260,14 @@ def _check_repeatable(model: Model, run: Run, reference: Reference) -> None:
         index = attempt % len(reference.samples)
         again = run_checked(run, reference.samples[index], f"sample {index}")
         for name, first in reference.outputs[index].items():
-            if not _same(first, again[name]):
+            if not is_same(first, again[name]):
                 raise InputError(
                     f"The FP32 output '{name}' of {model.path} differs between two runs, so FP16 cannot be compared "
                     "with it. Export the model in eval mode, and at opset 10 or later if it has random operators."
                 )
 
 
-def _same(first: np.ndarray, second: np.ndarray) -> bool:
+def is_same(first: np.ndarray, second: np.ndarray) -> bool:
     """Parallel reductions may differ in the last bits."""
     if first.shape != second.shape or not is_float(first.dtype):
         return np.array_equal(first, second)

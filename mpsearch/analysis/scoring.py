@@ -21,7 +21,7 @@ from mpsearch.cost.kernels import Kernels
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.formats import FORMATS, FP16, PRECISIONS, Precision
+from mpsearch.records.formats import FLOATS, FORMATS, FP16, Precision
 from mpsearch.records.measurement import Scores, TaskScore
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs, Sample, ShapeProfile, profile_for
@@ -93,7 +93,7 @@ class EmulatedScorer:
         """
         self.model, self.reference, self.comparer, self.deadline = model, references[0], comparer, deadline
         self.kernels, self.headroom, self.custom_ops = kernels, options.headroom, options.custom_ops
-        self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in PRECISIONS[1:]}
+        self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in FLOATS[1:]}
         self.watched = sums_to_watch(model, references, self.headroom)
         stressed = {key: set(names) for key, names in self.stressed.items()}
         sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
@@ -206,17 +206,19 @@ def tensors_at_risk(model: Model, reference: Reference, precision: Precision, he
 
 
 def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores) -> Scores:
-    """Lowers `cautious` to what is left if the values within the headroom of overflow do overflow."""
-    reference, touching = scorer.reference, scorer.model.touching
-    narrow = {precision: assignment.where(precision) for precision in assignment.precisions}
+    """Lowers `cautious` to what is left if values near overflow do overflow, and 8-bit tensors clip earlier."""
+    reference, touching, floats = scorer.reference, scorer.model.touching, assignment.unquantized
+    narrow = {precision: floats.where(precision) for precision in floats.precisions}
     at_risk = [name for key, nodes in narrow.items() for name in scorer.stressed[key] if nodes[touching[name]].any()]
     summing = np.flatnonzero(assignment.where(FP16) & ~assignment.wide & scorer.watched).tolist()
     sums = [scorer.large_sums[position].sample for position in summing if position in scorer.large_sums]
     unknown = any(scorer.model.nodes[position].owner is not None for position in summing)
-    if not (at_risk or sums or unknown) or scorer.headroom == 1 or not scores.similarity:
+    clips = assignment.quantized.any()
+    if not (at_risk or sums or unknown or clips) or scorer.headroom == 1 or not scores.similarity:
         return scores
     unknown |= not reference.peaks.keys() >= set(at_risk)
-    samples = range(len(reference.samples)) if unknown else {*reference.peak_samples(at_risk), *sums}
+    hardest = (index for score in scores.outputs.values() for index, _ in score.worst_samples[:_FIRST_SIZE] if clips)
+    samples = range(len(reference.samples)) if unknown else {*reference.peak_samples(at_risk), *sums, *hardest}
     stressed = scorer.on(assignment, samples, scorer.headroom).outputs
     outputs = {
         name: score.model_copy(update={"cautious": min(score.cautious, stressed[name].lowest)})

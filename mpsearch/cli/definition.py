@@ -8,7 +8,17 @@ from mpsearch.records.errors import InputError
 from mpsearch.records.options import make_options, names_a_profile, without_negations
 from mpsearch.system.files import read_text
 
-_PATH_KEYS = ("model", "data", "validate_data", "out", "log", "from_manifest", "custom_ops", "plugins")
+_PATH_KEYS = (
+    "model",
+    "data",
+    "validate_data",
+    "out",
+    "log",
+    "from_manifest",
+    "custom_ops",
+    "plugins",
+    "calibration_cache",
+)
 
 
 def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:

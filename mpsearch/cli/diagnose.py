@@ -28,6 +28,8 @@ def debug(
     precision: Annotated[str, flag(SEARCH, "Default: fp16. fp32 debugs the engine itself.", "P")] = "fp16",
     accumulate: Annotated[str | None, flag(SEARCH, "fp32 gives every layer an FP32 accumulator.", "A")] = None,
     rescale: flags.Rescale = None,
+    calibration: flags.Calibration = None,
+    calibration_cache: flags.CalibrationCache = None,
     fp32: flags.Fp32 = None,
     saturate: Annotated[
         bool, flag(SEARCH, "Clamp constants to the FP16 range, as a search does.", None, "--saturate")

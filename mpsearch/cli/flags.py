@@ -65,6 +65,10 @@ Fp32 = Annotated[
 Accumulate = Annotated[
     str | None, flag(SEARCH, "auto (default): FP32 accumulators where needed. fp32: everywhere. fp16: nowhere.", "A")
 ]
+Calibration = Annotated[
+    str | None, flag(SEARCH, "For 8-bit scales: entropy, percentile, max, or auto (default), the best of them.", "M")
+]
+CalibrationCache = Annotated[Path | None, flag(SEARCH, "Take the 8-bit scales from this TensorRT cache.", "FILE")]
 Rescale = Annotated[
     bool | None, flag(SEARCH, "Scale weights by exact powers of two, so that values fit FP16.", None, "--rescale")
 ]

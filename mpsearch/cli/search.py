@@ -20,7 +20,9 @@ def optimize(
     min_similarity: flags.MinSimilarity = None,
     max_drop: flags.MaxDrop = None,
     objective: Annotated[str | None, flag(GOALS, "qps (default), or fp16-share, which needs no hardware.", "O")] = None,
-    precisions: Annotated[str | None, flag(GOALS, "What a layer may be. Default: fp32,fp16.", "LIST")] = None,
+    precisions: Annotated[
+        str | None, flag(GOALS, "What a layer may be: fp32,fp16 (default), and bf16, int8 or fp8.", "LIST")
+    ] = None,
     headroom: Annotated[float | None, flag(GOALS, "How much values may grow on unseen data. Default: 2.", "X")] = None,
     data: flags.Data = None,
     validate_data: flags.ValidateData = None,
@@ -43,6 +45,8 @@ def optimize(
     steps: flags.Steps = None,
     accumulate: flags.Accumulate = None,
     rescale: flags.Rescale = None,
+    calibration: flags.Calibration = None,
+    calibration_cache: flags.CalibrationCache = None,
     fp32: flags.Fp32 = None,
     fp16: Annotated[Words, flag(SEARCH, "Pin nodes to FP16, named as for --fp32.", "NODES")] = None,
     fp16_io: flags.Fp16Io = None,

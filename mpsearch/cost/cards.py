@@ -11,12 +11,12 @@ from pydantic import Field, ValidationError, field_validator
 from mpsearch.cost.datasheets import DATASHEETS, Datasheet
 from mpsearch.records.base import Record, explain
 from mpsearch.records.errors import InputError, some
-from mpsearch.records.formats import BF16, FORMATS, FP16, FP32
+from mpsearch.records.formats import BF16, FORMATS, FP8, FP16, FP32, INT8
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import names_a_profile
 from mpsearch.system.files import read_text
 
-TF32, INT8, FP8 = "tf32", "int8", "fp8"
+TF32 = "tf32"
 DEFAULT_CARD = "L4"
 _LAUNCH_SECONDS = 2e-6
 """What any kernel adds inside a CUDA graph. It is assumed, since nearly every kernel in the timings is a product."""

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.cost.cards import FP8, INT8, Card
+from mpsearch.cost.cards import Card
 from mpsearch.cost.kernels import Kernels
 from mpsearch.cost.prices import Prices
 from mpsearch.cost.roofline import Roofline
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, Precision
+from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, QUANTIZED, Precision
 
-PRICED_FORMATS = (*map(str, PRECISIONS), INT8, FP8)
+PRICED_FORMATS = tuple(map(str, PRECISIONS))
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ FP16_GAIN_ERROR = ErrorFactor(1.1, 1.27)
 
 def everything_in(model: Model, name: str) -> Assignment:
     """Returns the assignment with every layer in a format that can be. Around 8-bit products, the rest is FP16."""
-    precision = FP16 if name in (INT8, FP8) else Precision(name)
+    precision = FP16 if name in QUANTIZED else Precision(name)
     if precision is FP32:
         return model.all_fp32()
     refused = np.isin([node.op_type for node in model.nodes], FORMATS[precision].refused_op_types)
@@ -39,7 +39,7 @@ def everything_in(model: Model, name: str) -> Assignment:
 
 def prices_for(roofline: Roofline, card: Card, kernels: Kernels, name: str) -> Prices:
     """Returns the prices that go with `everything_in`."""
-    if name in (INT8, FP8):
+    if name in QUANTIZED:
         return roofline.quick_prices(card, kernels, [FP16], eight_bits=name)
     return roofline.quick_prices(card, kernels, [Precision(name)])
 

@@ -1,7 +1,7 @@
 """What an assignment costs: a price per node and format, plus a price for each Cast. The search minimises it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from scipy import sparse
 
 from mpsearch.cost.work import Work
 from mpsearch.records.assignment import Assignment, Move
-from mpsearch.records.formats import FP16, FP32, PRECISIONS, Floats, Mask
+from mpsearch.records.formats import FLOATS, FP16, FP32, PRECISIONS, Floats, Mask, Precision, quantized_among
 from mpsearch.rewrite.lowering import FIXED, FIXED_FP16, Lowering
 
 
@@ -35,8 +35,8 @@ class Fusions:
         return whole
 
     def saved(self, assignment: Assignment) -> Floats:
-        earned = [self.holding(assignment.where(precision)) for precision in PRECISIONS[1:]]
-        saved: Floats = (self.savings[1:] * earned).max(axis=0)
+        earned = [self.holding(assignment.where(precision)) for precision in FLOATS[1:]]
+        saved: Floats = (self.savings[1 : len(FLOATS)] * earned).max(axis=0)
         return saved
 
 
@@ -70,6 +70,13 @@ class MoveCost:
     def saved(self, moved: Mask) -> float:
         return float(self.saving[self.fused @ ~moved == 0].sum())
 
+    def by_node(self, moved: Mask) -> Floats:
+        """Returns the total but for the overhead. The moved nodes of a Cast or a fusion have equal parts of it."""
+        casts = self.cast * self.casts(moved) / np.maximum(self.deciders @ moved, 1)
+        savings = self.saving * (self.fused @ ~moved == 0) / np.maximum(self.fused @ moved, 1)
+        shared = self.deciders.T @ casts - self.fused.T @ savings
+        return np.where(moved, self.after + shared, self.before)
+
     def total(self, moved: Mask) -> float:
         nodes = np.where(moved, self.after, self.before).sum()
         return float(self.overhead + nodes + self.cast[self.casts(moved)].sum() - self.saved(moved))
@@ -86,8 +93,12 @@ class Prices:
     """What an FP32 accumulator adds to the price of each narrow node."""
     overhead: float = 0.0
     fusions: Fusions | None = None
+    pairs: Callable[[bytes, Precision], MoveCost] | None = None
+    """Takes the codes of the nodes' float types, and prices what an 8-bit format changes."""
 
     def total(self, assignment: Assignment) -> float:
+        if quantized := self._of_pairs(assignment):
+            return self.total(assignment.unquantized) + sum(cost.total(nodes) for cost, nodes in quantized)
         saved = self.fusions.saved(assignment).sum() if self.fusions else 0.0
         return float(self.overhead + self._of_nodes(assignment).sum() + self.of_casts(assignment) - saved)
 
@@ -97,6 +108,8 @@ class Prices:
 
     def by_node(self, assignment: Assignment) -> Floats:
         """The nodes of a fusion share what it saves, in proportion to their prices."""
+        if quantized := self._of_pairs(assignment):
+            return self.by_node(assignment.unquantized) + sum(cost.by_node(nodes) for cost, nodes in quantized)
         prices = self._of_nodes(assignment)
         if self.fusions:
             members = self.fusions.members
@@ -105,6 +118,10 @@ class Prices:
 
     def of_move(self, move: Move) -> MoveCost:
         """Its total for a mask equals `total` for the assignment that the move makes of that mask."""
+        if move.quantizes and self.pairs:
+            change, before = self.pairs(move.base.codes, move.target), self.by_node(move.base)
+            after = before + change.after - self.wide * move.base.wide
+            return replace(change, before=before, after=after, overhead=self.total(move.base) - before.sum())
         lowering, count, size = self.lowering, len(self.cast), len(move.base.codes)
         tensors = np.concatenate([np.arange(len(lowering.writers)), lowering.read_tensors])
         nodes = np.concatenate([lowering.writers, lowering.readers])[tensors < count]
@@ -129,6 +146,12 @@ class Prices:
             deciders = sparse.csr_array(deciders * ~ends[:, None])
             deciders.eliminate_zeros()
         return MoveCost(before, after, deciders, needs_fp32, self.cast, overhead, fused, saving)
+
+    def _of_pairs(self, assignment: Assignment) -> list[tuple[MoveCost, Mask]]:
+        if not self.pairs:
+            return []
+        formats = quantized_among(assignment.precisions)
+        return [(self.pairs(assignment.unquantized.codes, item), assignment.where(item)) for item in formats]
 
     def _of_nodes(self, assignment: Assignment) -> Floats:
         prices: Floats = np.take_along_axis(self.nodes, assignment.array[None], 0).ravel() + self.wide * assignment.wide

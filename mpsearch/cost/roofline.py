@@ -6,23 +6,26 @@ parts of both.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from mpsearch.cost.cards import FP8, INT8, TF32, Card
+from mpsearch.cost.cards import TF32, Card
 from mpsearch.cost.fusion import NO_KERNEL
 from mpsearch.cost.kernels import Kernels
 from mpsearch.cost.prices import Fusions, Prices, incidence
+from mpsearch.cost.quantization import KernelTimes, pair_prices
 from mpsearch.cost.work import Work
 from mpsearch.cost.workload import workload_of
 from mpsearch.model.graph import Model
-from mpsearch.records.formats import BF16, FP16, FP32, PRECISIONS, Floats, Precision
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import BF16, FLOATS, FP8, FP16, FP32, INT8, PRECISIONS, Array, Floats, Precision
 from mpsearch.rewrite.lowering import Lowering
 
 _WIDE_OVERHEAD = 0.02
 """A TensorRT user measured 1 to 3% more time for FP32 accumulators."""
 _FUSED_ATTENTION_CAPABILITY = 7.5
-_BYTES = {FP32: 4, FP16: 2, BF16: 2, INT8: 1, FP8: 1}
+_BYTES: dict[str, int] = {FP32: 4, FP16: 2, BF16: 2, INT8: 1, FP8: 1}
 
 
 def roofline(model: Model, work: Work, card: Card, kernels: Kernels) -> Prices:
@@ -43,10 +46,11 @@ class Roofline:
         )
         self._casts = np.array([self._cast_work(name) for name in self._lowering.activations], float).reshape(-1, 3)
 
-    def prices(self, card: Card, kernels: Kernels, precisions: Sequence[Precision] = PRECISIONS) -> Prices:
+    def prices(self, card: Card, kernels: Kernels, precisions: Sequence[Precision] = FLOATS) -> Prices:
         """A format that is not among `precisions`, or that the card lacks, is priced as FP32."""
         prices = self.quick_prices(card, kernels, precisions)
-        return replace(prices, wide=self._wide(card, kernels, prices))
+        pairs = pair_prices(self.model, self._work, self._load.fusion, card, partial(self._times, card, kernels))
+        return replace(prices, wide=self._wide(card, kernels, prices), pairs=pairs)
 
     def quick_prices(
         self, card: Card, kernels: Kernels, precisions: Sequence[Precision], eight_bits: str | None = None
@@ -58,7 +62,7 @@ class Roofline:
         )
         nodes[:] = self._seconds(card, kernels, FP32)[0]
         for code, precision in enumerate(PRECISIONS):
-            if code and precision in precisions and precision in card.tflops:
+            if precision in FLOATS[1:] and precision in precisions and precision in card.tflops:
                 nodes[code], savings[code] = self._seconds(card, kernels, precision, eight_bits)
         cast = self._casts @ [card.launch_seconds, 1e-9 / card.gigabytes_per_second, 1e-12 / card.tflops[FP32]]
         fusions = Fusions(self._deciders, savings)
@@ -69,18 +73,7 @@ class Roofline:
     ) -> tuple[Floats, Floats]:
         """Returns each node's time if all have this format, and what fusing each attention then saves."""
         load, width = self._load, _BYTES[precision]
-        launches, traffic = load.launches, load.fixed_bytes + width * load.elements
-        arithmetic = self._arithmetic(card, kernels, precision)
-        for name, nodes in self._fixed.items():
-            arithmetic[nodes] = self._arithmetic(card, kernels, name if name in card.tflops else FP32)[nodes]
-        if eight_bits:
-            arithmetic[load.quantizable] = self._arithmetic(card, kernels, eight_bits)[load.quantizable]
-            launches = launches + load.calls * (load.quantizes > 0)
-            traffic = traffic - (width - 1) * load.quantized + (width + 1) * load.quantizes
-        arithmetic += load.pointwise / 1e12 / min(card.tflops[FP32], card.tflops[precision])
-        memory = traffic / 1e9
-        memory /= np.where(load.depthwise[self._kernel], card.depthwise_gigabytes_per_second, card.gigabytes_per_second)
-        floor = launches * card.launch_seconds + load.launches * (load.multiply_adds > 0) * card.product_seconds
+        floor, arithmetic, memory = self._parts(card, kernels, precision, eight_bits)
         totals = np.array([np.bincount(self._kernel, part, len(part)) for part in (arithmetic, memory)])
         overlap = totals.max(axis=0) / np.maximum(totals.sum(axis=0), 1e-30)
         seconds = floor + (arithmetic + memory) * overlap[self._kernel]
@@ -91,6 +84,47 @@ class Roofline:
         fused = floor[[members[-1] for members in load.fusion.attentions]]
         fused += np.maximum(self._attentions @ arithmetic, self._attentions @ kept)
         return seconds, np.maximum(self._attentions @ seconds - fused, 0)
+
+    def _parts(
+        self, card: Card, kernels: Kernels, precision: Precision, eight_bits: str | None = None
+    ) -> tuple[Floats, Floats, Floats]:
+        """Returns each node's seconds of launches, of arithmetic and of memory traffic."""
+        load, width = self._load, _BYTES[precision]
+        launches, traffic = load.launches, load.fixed_bytes + width * load.elements
+        arithmetic = self._arithmetic(card, kernels, precision)
+        for name, nodes in self._fixed.items():
+            arithmetic[nodes] = self._arithmetic(card, kernels, name if name in card.tflops else FP32)[nodes]
+        if eight_bits:
+            arithmetic[load.quantizable] = self._arithmetic(card, kernels, eight_bits)[load.quantizable]
+            launches = launches + load.calls * (load.quantizes > 0)
+            traffic = traffic - (width - 1) * load.quantized + (width + 1) * load.quantizes
+        arithmetic += load.pointwise / 1e12 / min(card.tflops[FP32], card.tflops[precision])
+        floor = launches * card.launch_seconds + load.launches * (load.multiply_adds > 0) * card.product_seconds
+        return floor, arithmetic, traffic / 1e9 / self._bandwidth(card)
+
+    def _bandwidth(self, card: Card) -> Floats:
+        depthwise = self._load.depthwise[self._kernel]
+        return np.where(depthwise, card.depthwise_gigabytes_per_second, card.gigabytes_per_second)
+
+    def _times(self, card: Card, kernels: Kernels, codes: Array, eight_bits: Precision) -> KernelTimes:
+        """`codes` are the nodes' float formats."""
+        floats = [precision if precision in card.tflops else FP32 for precision in FLOATS]
+        each = np.array([self._parts(card, kernels, precision)[1:] for precision in floats])
+        arithmetic, memory = each[codes, :, np.arange(len(codes))].T
+        products = np.choose(codes, [self._arithmetic(card, kernels, precision) for precision in floats])
+        width, per_byte = np.array([_BYTES[precision] for precision in floats])[codes], 1e-9 / self._bandwidth(card)
+        quantized = self._arithmetic(card, kernels, eight_bits) if eight_bits in card.tflops else products
+        savings = np.array([self._seconds(card, kernels, precision)[1] for precision in floats])
+        return KernelTimes(
+            kernel=self._kernel,
+            width=width,
+            arithmetic=arithmetic,
+            saved_arithmetic=products - quantized,
+            memory=memory,
+            score_memory=width * self._load.scores * per_byte,
+            seconds_per_byte=per_byte,
+            attention_savings=Fusions(self._deciders, savings).saved(Assignment(codes.tobytes())),
+        )
 
     def _arithmetic(self, card: Card, kernels: Kernels, name: str) -> Floats:
         """Depthwise convolutions do not run on tensor cores, and nor does FP32 without TF32."""

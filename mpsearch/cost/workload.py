@@ -5,20 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.cost.cards import INT8
 from mpsearch.cost.fusion import NO_KERNEL, Fusion, fuse
 from mpsearch.cost.products import ProductSize, product_size
 from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
-from mpsearch.records.formats import FP16, FP32, Array, Floats, Mask
+from mpsearch.model.placement import PRODUCTS
+from mpsearch.records.formats import FP16, FP32, INT8, Array, Floats, Mask
 from mpsearch.records.reasons import Cause
 
 _ALIGNMENT = 16
 """Tensor cores take channels in rows of this many bytes."""
 _LONGEST_SUM = 4096
 """A longer sum is split over several multiprocessors."""
-_QUANTIZABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _KEEPS_SCALE = ("AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Resize")
 """These run on 8-bit values if they are given some."""
 
@@ -66,7 +65,7 @@ def workload_of(model: Model, work: Work) -> Workload:
     channels = np.array([(0, 0) if size.depthwise else (size.inner, size.outer) for size in products]).reshape(-1, 2)
     # Within a step, a recurrent node waits only for the sum over its state.
     sums = np.where(steps > 1, channels[:, 0], multiply_adds / np.maximum(written, 1))
-    quantizable = model.mask(node.position for node in model.nodes if node.flexible and node.op_type in _QUANTIZABLE)
+    quantizable = model.mask(node.position for node in model.nodes if node.flexible and node.op_type in PRODUCTS)
     elements, fixed_bytes, scores, quantized, quantizes = calls * _traffic(model, work, fusion, quantizable)
     return Workload(
         fusion=fusion,

@@ -3,17 +3,18 @@
 A misfit that has one reading is mended. One that has two, or would lose data, is an error.
 """
 
-import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mpsearch.data.dimensions import Dimensions
+from mpsearch.data.holdout import FEWEST_SAMPLES, Holdout, digest, hold_out
 from mpsearch.data.profiles import corner_of, make_profiles, parse_request
 from mpsearch.data.random import default_shapes, parse_ranges, random_samples
 from mpsearch.data.shapes import (
@@ -49,6 +50,8 @@ class Samples:
     identity: DataIdentity
     names: tuple[str, ...]
     """Where each sample of `search` came from. Random ones have none."""
+    holdout: Holdout | None = None
+    """If `search` is only a part of the user's samples, this has the others."""
 
     @property
     def shapes(self) -> ShapeProfile:
@@ -56,26 +59,28 @@ class Samples:
 
     def extras_digest(self) -> str | None:
         extras = list(map(extras_of, self.search))
-        return _digest(extras) if any(extras) else None
+        return digest(extras) if any(extras) else None
 
 
 def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec], options: Options | None = None) -> list[Sample]:
     """The samples keep the other arrays that the labels, the task and the metrics of `options` may need."""
-    return _read_named(sources, specs, options or Options())[0]
+    return [sample for _, sample in _stream(sources, specs, options or Options(), set())]
 
 
-def _read_named(
-    sources: Sequence[Any], specs: Sequence[InputSpec], options: Options
-) -> tuple[list[Sample], tuple[str, ...]]:
-    samples, names, notes = [], [], set[str]()
+def _stream(
+    sources: Sequence[Any], specs: Sequence[InputSpec], options: Options, said: set[str]
+) -> Iterator[tuple[str, Sample]]:
+    """Yields each sample with its name. It then warns of what it mended, unless that was `said` before."""
+    notes = set[str]()
     keeps_all = any(map(function_name, (options.metric, options.task or "", *options.output_metric.values())))
     labels = [InputSpec(name, np.dtype(int), None) for name in {options.labels} - {s.name for s in specs} if name]
     for feed in read_feeds(sources, [*specs, *labels]):
-        samples += (found := fit(feed, specs, notes, _extras(feed, specs, options.labels, keeps_all, notes)))
-        names += [f"{feed.origin}[{number}]" for number in range(len(found))] if len(found) > 1 else [feed.origin]
-    for note in sorted(notes):
+        found = fit(feed, specs, notes, _extras(feed, specs, options.labels, keeps_all, notes))
+        for number, sample in enumerate(found):
+            yield f"{feed.origin}[{number}]" if len(found) > 1 else feed.origin, sample
+    for note in sorted(notes - said):
         log.warning(note)
-    return samples, tuple(names)
+    said |= notes
 
 
 def _extras(feed: Feed, specs: Sequence[InputSpec], labels: str | None, keeps_all: bool, notes: set[str]) -> Sample:
@@ -94,8 +99,13 @@ def _extras(feed: Feed, specs: Sequence[InputSpec], labels: str | None, keeps_al
     return extras
 
 
-def load_samples(specs: Sequence[InputSpec], options: Options, recorded: Sequence[ShapeProfile] = ()) -> Samples:
-    """`recorded` are a manifest's profiles. They serve where the options give no shapes, widened to the samples."""
+def load_samples(
+    specs: Sequence[InputSpec], options: Options, recorded: Sequence[ShapeProfile] = (), calibrates: bool = False
+) -> Samples:
+    """`recorded` are a manifest's profiles. They serve where the options give no shapes, widened to the samples.
+
+    If the job `calibrates`, most samples are left in their files for that.
+    """
     request = parse_request(options, specs)
     least, opt, most = request.first
     if recorded and not (least or opt or most):
@@ -103,8 +113,15 @@ def load_samples(specs: Sequence[InputSpec], options: Options, recorded: Sequenc
     ranges = parse_ranges(options.input_range, specs)
     if options.data and ranges:
         raise InputError("--input-range shapes random inputs, and has no effect on --data. Drop one of them.")
-    if options.data:
-        search, names = _read_named(options.data, specs, options)
+    stream, holdout = partial(_stream, options.data, specs, options, set()), None
+    if calibrates and not options.data:
+        raise InputError(f"8-bit scales come from real samples. Pass at least {FEWEST_SAMPLES} with --data.")
+    if calibrates:
+        holdout = hold_out(stream, for_task=bool(options.labels or options.task))
+        search, names = holdout.scoring, holdout.names
+    elif options.data:
+        named = list(stream())
+        search, names = [sample for _, sample in named], tuple(name for name, _ in named)
     elif options.labels:
         raise InputError("--labels names an array of your samples, and random ones have none. Pass --data.")
     else:
@@ -120,9 +137,10 @@ def load_samples(specs: Sequence[InputSpec], options: Options, recorded: Sequenc
             show_shapes(shapes),
         )
     validation = read_samples(options.validate_data, specs, options)
+    every = holdout.outlines if holdout else search
     admitted = [sample for sample in search if not request.more or request.admits(shapes_of(sample))] or search
     typical = sorted(admitted, key=lambda sample: sum(array.size for array in sample.values()))[len(admitted) // 2]
-    seen = [shapes_of(sample) for sample in search]
+    seen = [shapes_of(sample) for sample in every]
     dimensions = Dimensions(specs, seen)
     if recorded and not (least or most):
         seen += [dimensions.solved(corner_of(recorded[0], bound)) for bound in ("min", "max")]
@@ -133,8 +151,15 @@ def load_samples(specs: Sequence[InputSpec], options: Options, recorded: Sequenc
         unsolved = make_profiles(specs, request, shapes_of(typical), seen, Dimensions((), ()))[0]
     opt = corner_of(profiles[0], "opt")
     timing = next((sample for sample in (typical, *search) if shapes_of(sample) == opt), None) or resized(typical, opt)
-    identity = DataIdentity(sha256=_digest(search), count=len(search), source="real" if options.data else "random")
-    return Samples(search, validation, timing, profiles, unsolved, integer_ranges(search, timing), identity, names)
+    identity = DataIdentity(
+        sha256=holdout.sha256 if holdout else digest(search),
+        count=len(every),
+        source="real" if options.data else "random",
+        calibration=holdout.calibrating if holdout else 0,
+    )
+    return Samples(
+        search, validation, timing, profiles, unsolved, integer_ranges(every, timing), identity, names, holdout
+    )
 
 
 def show_shapes(shapes: Shapes) -> str:
@@ -159,16 +184,6 @@ def _clipped(shapes: Shapes, least: Shapes, most: Shapes, specs: Sequence[InputS
         limits = complete(bound, shapes, specs)
         shapes = {name: tuple(map(pick, shape, limits[name])) for name, shape in shapes.items()}
     return shapes
-
-
-def _digest(samples: Sequence[Sample]) -> str:
-    """Hashes the values as the model gets them, so that the hash does not depend on the files' form."""
-    digest = hashlib.sha256()
-    for sample in samples:
-        for name, array in sample.items():
-            digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
-            digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else np.ravel(array).view("u1").data)
-    return digest.hexdigest()
 
 
 def fit(feed: Feed, specs: Sequence[InputSpec], notes: set[str], extras: Sample) -> list[Sample]:

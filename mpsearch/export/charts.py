@@ -16,7 +16,7 @@ from mpsearch.records.measurement import Choice, Goals, Point, find_origin
 
 Figure = dict[str, Any]
 _BLUE, _ORANGE, _GREEN, _GREY, _RED = "#3585c5", "#e0760e", "#1fa257", "#9199a3", "#d9483b"
-_NARROW = itertools.cycle([(_BLUE, "#25b5b0"), ("#8c62c0", "#c58fd6"), ("#1a9850", "#7ac36a")])
+_NARROW = itertools.cycle([(_BLUE, "#25b5b0"), ("#8c62c0", "#c58fd6"), ("#1a9850", "#7ac36a"), ("#d6569b", "#e8a0c6")])
 COLOURS = {NEEDS_FP32: _ORANGE, LEFT_IN_FP32: "#f3d29b"} | {
     status: colour
     for precision, (plain, wide) in reversed(list(zip(PRECISIONS[1:], _NARROW, strict=False)))

@@ -35,7 +35,7 @@ class Cluster:
 
 def layer_statuses(model: Model, assignment: Assignment, reasons: Mapping[int, Reason]) -> list[str]:
     """Returns for each node its format in words, with what an FP32 layer or accumulator adds."""
-    wide, statuses = assignment.wide, []
+    wide, statuses = assignment.wide & ~assignment.quantized, []
     for node in model.nodes:
         precision, reason = node.fixed or PRECISIONS[assignment.codes[node.position]], reasons.get(node.position)
         if precision is FP32:

@@ -15,10 +15,12 @@ from mpsearch.model.ends import with_fp16_io
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import describe_difference, from_layers, identify
 from mpsearch.model.load import load_model
+from mpsearch.model.own_pairs import without_pairs
+from mpsearch.model.placement import with_scales
 from mpsearch.records.base import Record, explain
 from mpsearch.records.errors import InputError, some
 from mpsearch.records.formats import FP32, label
-from mpsearch.records.manifest import BuildSettings, DataIdentity, Layer, ModelIdentity, Outcome, Scaling
+from mpsearch.records.manifest import BuildSettings, DataIdentity, Layer, ModelIdentity, Outcome, Scale, Scaling
 from mpsearch.records.measurement import Environment
 from mpsearch.rewrite.exponents import ADDED
 from mpsearch.rewrite.mixed import write_mixed
@@ -41,6 +43,7 @@ class Manifest(Record):
     saturated_constants: tuple[str, ...]
     underflowing_constants: tuple[str, ...] = ()
     exponents: tuple[Scaling, ...] = ()
+    scales: tuple[Scale, ...] = ()
     layers: tuple[Layer, ...]
 
     @classmethod
@@ -68,14 +71,20 @@ class Manifest(Record):
         """The layers without the Muls that rescaling adds."""
         return [layer for layer in self.layers if not (self.exponents and layer.generated_name and ADDED in layer.name)]
 
+    @property
+    def used_scales(self) -> list[Scale]:
+        precisions = {layer.name: layer.precision for layer in self.layers}
+        return [item for item in self.scales if precisions.get(item.layer) is item.precision]
+
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), self.to_json())
 
     def to_json(self) -> str:
         """JSON for code review: a layer a line, in the model's order."""
-        head = json.dumps(self.model_dump(mode="json", exclude={"exponents", "layers"}), indent=2, ensure_ascii=False)
+        rows = {"exponents": self.exponents, "scales": self.scales, "layers": self.layers}
+        head = json.dumps(self.model_dump(mode="json", exclude=set(rows)), indent=2, ensure_ascii=False)
         head = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), head)
-        tables = [_table("exponents", self.exponents)] * bool(self.exponents) + [_table("layers", self.layers)]
+        tables = [_table(key, records) for key, records in rows.items() if records or key == "layers"]
         return ",\n".join([head.removesuffix("}").rstrip(), *tables]) + "\n}\n"
 
 
@@ -119,9 +128,11 @@ class Fingerprint(Record):
     ) -> Self:
         """`build` is the manifest's settings with other shapes."""
         precisions: list[Any] = sorted(
-            [layer.name, layer.precision, *filter(None, [layer.accumulator])] for layer in manifest.layers
+            [layer.name, layer.precision, *filter(None, [layer.accumulator, layer.float_type])]
+            for layer in manifest.layers
         )
         precisions += sorted([item.layer, item.reads, item.writes] for item in manifest.exponents)
+        precisions += sorted([item.layer, item.slot, item.scale, item.smoothing] for item in manifest.used_scales)
         return cls(
             engine_sha256=file_digest(engine),
             model_sha256=model_sha256,
@@ -148,9 +159,14 @@ def with_plugins(manifest: Manifest, plugins: Sequence[Path]) -> Manifest:
     return manifest.model_copy(update={"build": build})
 
 
+def load_for(build: BuildSettings, path: Path) -> Model:
+    """Returns the model as its search saw it."""
+    return without_pairs(load_model(path)).model if build.replaces_pairs else load_model(path)
+
+
 def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tuple[Model, ModelIdentity]:
-    """Returns the model as it is in the file, with the manifest's FP16 inputs and outputs but not its exponents."""
-    model = load_model(path)
+    """Returns the model with the manifest's FP16 inputs and outputs and its scales, but not its exponents."""
+    model = load_for(manifest.build, path)
     found, wanted = identify(model), manifest.model
     if found.sha256 != wanted.sha256:
         retrained = found.structure_sha256 == wanted.structure_sha256
@@ -161,7 +177,11 @@ def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tu
         log.warning("%s has new weights, so the manifest's figures do not hold for it. Run `mpsearch verify`.", path)
         if manifest.exponents:
             log.warning("Its exponents are still exact, but were chosen for the old ranges, which need checking again.")
-    return with_fp16_io(model, manifest.build.fp16_io), found
+        if manifest.used_scales:
+            log.warning(
+                "Its 8-bit scales were calibrated for the old weights, and may clip. Search again to renew them."
+            )
+    return with_scales(with_fp16_io(model, manifest.build.fp16_io), manifest.scales), found
 
 
 def write_model(model: Model, manifest: Manifest, path: Path) -> None:

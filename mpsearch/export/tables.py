@@ -77,9 +77,10 @@ def layer_rows(manifest: Manifest) -> list[dict[str, Any]]:
         return dict(zip(("read_exponents", "write_exponents"), texts, strict=True)) if scalings else {}
 
     return [
-        layer.model_dump(mode="json", exclude={"generated_name", "accumulator"})
+        layer.model_dump(mode="json", exclude={"generated_name", "accumulator", "float_type"})
         | {"accumulator": layer.accumulator}
         | exponents(layer.name)
+        | ({"float_type": layer.float_type} if manifest.scales else {})
         for layer in manifest.layers
     ]
 

@@ -51,6 +51,8 @@ def weakly_typed(manifest: Manifest, original: str) -> Arguments:
             "the manifest rescales the model, and trtexec reads the original, whose values do not fit these "
             "precisions. Use --format trtexec, or search without --rescale"
         )
+    if manifest.used_scales:
+        arguments.problems.append("8-bit layers need the Q/DQ pairs of mixed.onnx. Use --format trtexec")
     if ends := some(manifest.build.fp16_io):
         arguments.problems.append(f"{ends} must be FP16, and are FP32 in the original. Use --format trtexec")
     if clamped := some(manifest.saturated_constants):

@@ -11,12 +11,12 @@ from mpsearch.model.graph import Model
 from mpsearch.model.protos import opsets
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import some
-from mpsearch.records.formats import FP16, FP32, PRECISIONS, Precision, label
+from mpsearch.records.formats import FLOATS, FP16, FP32, PRECISIONS, QUANTIZED, Precision, label, quantized_among
 from mpsearch.records.manifest import Layer, TaskOutcome
 from mpsearch.records.measurement import TIE, Choice, Goals, Point, find_origin
 from mpsearch.records.options import DEFAULT_STEPS
 from mpsearch.records.reasons import Cause, Reason
-from mpsearch.records.study import Findings, RareErrors
+from mpsearch.records.study import Findings, RareErrors, by_position
 from mpsearch.similarity.task import ACCURACY
 
 STOPPED_EARLY = (
@@ -40,6 +40,7 @@ NO_FAULT = {
     *(Cause.NO_GAIN, Cause.CASTS_COST_MORE, Cause.FALLBACK, Cause.UNTRIED, Cause.UNQUALIFIED, Cause.STOPPED),
     *(Cause.FAILED_ON_ENGINE, Cause.FAILED_EMULATION, Cause.NOT_CHOSEN, Cause.PINNED),
     *(Cause.WIDE_ON_REQUEST, Cause.WIDE_IN_TRIAL),
+    *(Cause.NO_SCALES, Cause.PAIRS_COST_MORE, Cause.POOR_SHAPE, Cause.PINNED_FP16),
 }
 
 
@@ -153,12 +154,31 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
             f"Powers of two rescale {len(manifest.exponents):,} of the nodes, with {added or 'no'} added "
             f"Mul{'s' * (added > 1)}. In FP32 that changes no output on your samples. The baselines are rescaled too."
         )
+    yield from _about_scales(manifest)
     if result.variants and choice.point.qualifies(goals):
         yield f"It also holds on samples derived from yours: {'; '.join(result.variants)}."
     if (worst := result.worst_case_similarity) is not None and worst >= goals.usual_floor:
         yield f"If TensorRT gives its convolutions FP16 accumulators, the similarity is {worst:.6g} (emulated)."
     if result.built:
         yield f"{result.builder} builds it."
+
+
+def _about_scales(manifest: Manifest) -> Iterator[str]:
+    data, methods = manifest.data, {item.method for item in manifest.scales}
+    if manifest.build.replaces_pairs:
+        fate = "their ranges are kept where a layer has 8 bits" if "model" in methods else "new ones take their place"
+        yield f"The model's own Q/DQ pairs were taken out, for the FP32 baseline too; {fate}."
+    if not (used := manifest.used_scales):
+        return
+    if data.calibration:
+        smoothed = len({item.tensor for item in used if item.smoothing})
+        yield (
+            f"{data.calibration:,} samples set the 8-bit scales, and {data.count - data.calibration:,} others scored "
+            "them." + f" The outliers of {smoothed:,} of the tensors are smoothed into the weights." * bool(smoothed)
+        )
+    else:
+        source = "the model" if "model" in methods else "the cache"
+        yield f"The 8-bit scales come from {source}. If your samples helped to set them, the similarity is too high."
 
 
 def tf32_warning(why: str) -> str:
@@ -245,25 +265,30 @@ def explain_layers(
         reasons = dict(enumerate(_from_trials(points, goals, first, stopped_early)))
     reasons |= _from_findings(findings[first], choice)
     faulty = [position for position, reason in reasons.items() if reason.cause not in NO_FAULT]
-    for precision in later:
+    if first in QUANTIZED:
+        reasons |= dict.fromkeys(np.flatnonzero(~model.supporting(first)).tolist(), Cause.NO_SCALES(format=first.name))
+    for precision in (item for item in later if item in FLOATS):
         lacking = Cause.NO_SUCH_FORM(format=precision.name, opset=opsets(model.proto).get(""))
         found = dict.fromkeys(np.flatnonzero(model.mask(faulty) & ~model.supporting(precision)).tolist(), lacking)
         for position, reason in (found | _from_findings(findings[precision], choice)).items():
             if not assignment.codes[position]:
                 reasons[position] = replace(reasons[position], text=f"{reasons[position]}; {reason}")
-    kept = (
-        node
-        for node in model.nodes
-        if node.fixed is FP32 or (node.flexible and PRECISIONS[assignment.codes[node.position]] is not first)
-    )
-    return {node.position: node.lock or held.get(node.position) or reasons[node.position] for node in kept}
+    floats = model.flexible & ~assignment.quantized
+    kept = floats & ~assignment.where(first) | model.mask(node.position for node in model.nodes if node.fixed is FP32)
+    found = {at: model.nodes[at].lock or held.get(at) or reasons[at] for at in np.flatnonzero(kept).tolist()}
+    for precision in quantized_among(later):
+        why = dict(enumerate(_from_trials(points, goals, precision, stopped_early)))
+        why |= _from_findings(findings[precision], choice)
+        for at in np.flatnonzero(floats & model.supporting(precision) & ~model.mask(held)).tolist():
+            found[at] = replace(found[at], text=f"{found[at]}; {why[at]}") if at in found else why[at]
+    return found
 
 
 def explain_accumulators(assignment: Assignment, findings: Findings | None, asked: bool) -> dict[int, Reason]:
     """Returns the reason for each FP32 accumulator, by position. `asked` says that --accumulate was given."""
     found, other = findings.wide if findings else {}, Cause.WIDE_ON_REQUEST() if asked else Cause.WIDE_IN_TRIAL()
     reasons = {}
-    for position in np.flatnonzero(assignment.wide).tolist():
+    for position in np.flatnonzero(assignment.wide & ~assignment.quantized).tolist():
         precision = PRECISIONS[assignment.codes[position]]
         reasons[position] = (
             found.get(position, other) if precision is FP16 else Cause.WIDE_BY_FORMAT(format=precision.name)
@@ -274,10 +299,11 @@ def explain_accumulators(assignment: Assignment, findings: Findings | None, aske
 def _from_findings(findings: Findings | None, choice: Choice) -> dict[int, Reason]:
     if findings is None:
         return {}
-    unprofitable = findings.in_range.narrowed & ~findings.fastest.narrowed & (not choice.buys_nothing)
-    reasons = dict.fromkeys(
-        np.flatnonzero(unprofitable).tolist(), Cause.CASTS_COST_MORE(format=findings.precision.name)
-    )
+    precision = findings.precision
+    unprofitable = findings.in_range.where(precision) & ~findings.fastest.where(precision) & (not choice.buys_nothing)
+    cause = Cause.PAIRS_COST_MORE if precision in QUANTIZED else Cause.CASTS_COST_MORE
+    reasons = dict.fromkeys(np.flatnonzero(unprofitable).tolist(), cause(format=precision.name))
+    reasons |= by_position(findings.withheld)
     return reasons | {position: fault.typed_reason for fault in findings.faults for position in fault.nodes}
 
 
@@ -326,7 +352,13 @@ def find_patterns(model: Model, manifest: Manifest, reasons: Mapping[int, Reason
         if reason := reasons.get(model.by_name[layer.name].position):
             cause = Cause.OVERFLOW if reason.cause is Cause.NEAR_OVERFLOW else reason.cause
             block = _numberless(layer.name.rpartition("/")[0])
-            if cause in (*NO_FAULT, Cause.WIDE_FOR_ROUNDING, Cause.DECISION, Cause.UNSEEN_DECISION):
+            if cause in (
+                *NO_FAULT,
+                Cause.WIDE_FOR_ROUNDING,
+                Cause.DECISION,
+                Cause.UNSEEN_DECISION,
+                Cause.FEEDS_DECISION,
+            ):
                 block = ""
             elif cause in (Cause.BUILD, Cause.RECORDED):
                 block = _numberless(reason.text)

@@ -14,6 +14,7 @@ import onnx
 from mpsearch.data.samples import brief_shapes
 from mpsearch.export import verdict
 from mpsearch.model.load import GivenModel, as_file, load_model
+from mpsearch.records.formats import quantized_among
 from mpsearch.records.options import Options, with_settings
 from mpsearch.search.rescaling import beats_any_unscaled, find_rescaling, is_better, rescaled_survey
 from mpsearch.search.setup import Setup, Survey, load_inputs, prepare, require_something_to_search, survey_model
@@ -42,7 +43,8 @@ def run_optimize(path: Path, options: Options, progress: Progress, temporary: bo
     deadline = Deadline(options.timeout)
     progress.stage("Loading")
     model = load_model(path)
-    require_something_to_search(model)
+    if not quantized_among(options.precisions):
+        require_something_to_search(model)
     inputs = load_inputs(model, options)
     require_something_to_search(inputs.model)
     log.info("QPS is taken at %s.", brief_shapes({name: item.opt for name, item in inputs.samples.shapes.items()}))
@@ -50,7 +52,7 @@ def run_optimize(path: Path, options: Options, progress: Progress, temporary: bo
         if options.simplify:
             progress.stage("Simplifying")
             inputs = replace(inputs, model=simplify(inputs.model, inputs.samples.search, options, workspace.folder))
-        survey = survey_model(inputs, progress)
+        survey = survey_model(inputs, progress, workspace.recorded_scales())
         result = (_search_rescaled if options.rescale else _search)(workspace, survey, deadline, progress)
     if deadline.cancelled.is_set():
         raise Interrupted(result)

@@ -17,12 +17,13 @@ from mpsearch.backends.protocol import temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.data.samples import read_samples
 from mpsearch.export.command import flags, select_command
-from mpsearch.export.manifest import Manifest
+from mpsearch.export.manifest import Manifest, load_for
 from mpsearch.model.ends import with_fp16_io
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import identify
-from mpsearch.model.load import GivenModel, as_file, load_model
+from mpsearch.model.load import GivenModel, as_file
+from mpsearch.model.placement import with_scales
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.manifest import BuildSettings
@@ -66,12 +67,13 @@ def run_select(
         checked = flags(options, ("validate_data", "metric", "output_metric", "task", "custom_ops", "build_check"))
         again = shlex.join([*reach, *goals, *checked, *(() if trial is None else ("--trial", str(trial)))])
         request = request.model_copy(update={"command": f"{request.command}\n{again}"})
-        model = load_model(model_path or _recorded_model(study, request, path))
+        model = load_for(description.build, model_path or _recorded_model(study, request, path))
         if identify(model).sha256 != description.model.sha256:
             raise InputError(
                 f"{model.path} is not the model of this study, or has changed. Pass the original as --model."
             )
-        model = replay(with_fp16_io(model, description.build.fp16_io), description.exponents).model
+        model = with_scales(with_fp16_io(model, description.build.fp16_io), description.scales)
+        model = replay(model, description.exponents).model
         checks = _known_checks(study, source)
         if options.model_fields_set & {"metric", "output_metric", "task"} and not options.validate_data:
             raise InputError(

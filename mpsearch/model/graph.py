@@ -15,7 +15,8 @@ from mpsearch.model.magnitudes import peak, range_problem
 from mpsearch.model.protos import find_schema, formals, is_standard, opsets
 from mpsearch.model.sums import Product, Reduction, running_sum
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FORMATS, FP16, Array, Mask, Precision
+from mpsearch.records.formats import FORMATS, FP16, QUANTIZED, Array, Mask, Precision
+from mpsearch.records.manifest import Scale
 from mpsearch.records.reasons import Reason
 
 
@@ -85,6 +86,8 @@ class Model:
     """The FP32 inputs and outputs that are FP16 in the mixed model."""
     tail: Tail | None = None
     """Its nodes are exported in FP32, and never run."""
+    scales: tuple[Scale, ...] = ()
+    """These make 8-bit formats possible. `with_scales` checks and sets them."""
     _out_of_range: dict[Precision, dict[str, str]] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -165,8 +168,18 @@ class Model:
         """Counts the FP16 nodes whose accumulator cannot be chosen."""
         return int((self.mask(self.sums) & ~self.can_widen & assignment.where(FP16)).sum())
 
+    @cached_property
+    def scales_of(self) -> dict[Precision, dict[int, dict[int, Scale]]]:
+        """The scales by format, by the position of their node and by slot."""
+        table: dict[Precision, dict[int, dict[int, Scale]]] = {precision: {} for precision in QUANTIZED}
+        for item in self.scales:
+            table[item.precision].setdefault(self.by_name[item.layer].position, {})[item.slot] = item
+        return table
+
     def supporting(self, precision: Precision) -> Mask:
-        """Returns the flexible nodes whose schema, at the model's opset, allows this narrow format."""
+        """Returns the flexible nodes that have scales for this format, or whose schema allows it at this opset."""
+        if precision in QUANTIZED:
+            return self.mask(self.scales_of[precision]) & self.flexible
         versions, wanted = opsets(self.proto), f"tensor({FORMATS[precision].dtype.name})"
 
         def allows(node: Node) -> bool:
@@ -213,6 +226,7 @@ class Model:
 
     def saturated(self, assignment: Assignment) -> dict[str, bool]:
         """Returns the constants that are read in a format that cannot hold them: True if too large, else too small."""
+        assignment = assignment.unquantized
         return {
             name: peak(self.constants[name]) > FORMATS[precision].largest
             for precision in assignment.precisions

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mpsearch.model.graph import Model, Node
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, some
-from mpsearch.records.formats import FORMATS, FP16, FP32, Precision
+from mpsearch.records.formats import FORMATS, FP16, FP32, QUANTIZED, Precision
 
 _FLAG = "--layer-precisions"
 _NOT_FLOATS = ("int32", "int64", "uint8", "bool")
@@ -24,7 +24,7 @@ def read_layer_precisions(model: Model, texts: Sequence[str]) -> dict[int, Preci
     for entry in (part for text in texts for part in text.strip().removeprefix("--layerPrecisions=").split(",")):
         name, colon, precision = (part.strip(" \n'\"") for part in entry.rpartition(":"))
         if entry.strip() and not (colon and precision.lower() in (*FORMATS, *_NOT_FLOATS)):
-            raise InputError(f"{_FLAG}: cannot read '{entry}'. Write NAME:fp32, NAME:fp16 or NAME:bf16, with commas.")
+            raise InputError(f"{_FLAG}: cannot read '{entry}'. Write NAME:fp32, NAME:fp16 and so on, with commas.")
         if precision.lower() in FORMATS and (name, precision.lower()) != ("*", FP16):
             entries[name] = Precision(precision.lower())
     nodes = {
@@ -52,5 +52,11 @@ def listed_assignment(model: Model, listed: dict[int, Precision], precisions: Se
         if precision not in precisions:
             raise InputError(f"{_FLAG} needs {precision}, which --precisions leaves out. Add it there.")
         nodes = model.mask(position for position in listed if listed[position] is precision)
-        assignment = assignment.with_precision(nodes & model.supporting(precision), precision)
+        if precision in QUANTIZED:
+            # A listed node that reads no pair, such as an activation, runs in the kernel of one that does.
+            assignment = assignment.with_precision(nodes, FP16).with_pairs(
+                nodes & model.supporting(precision), precision
+            )
+        else:
+            assignment = assignment.with_precision(nodes & model.supporting(precision), precision)
     return assignment

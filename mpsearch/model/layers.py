@@ -11,7 +11,7 @@ from mpsearch.model.graph import Model, Node
 from mpsearch.model.protos import opsets
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, some, suggestion
-from mpsearch.records.formats import FP32, PRECISIONS
+from mpsearch.records.formats import FP32, PRECISIONS, QUANTIZED, quantized_among
 from mpsearch.records.manifest import Layer, ModelIdentity
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.system.files import file_digest
@@ -56,7 +56,8 @@ def to_layers(model: Model, assignment: Assignment, reasons: Mapping[int, Reason
             name=node.name,
             op_type=node.op_type,
             precision=node.fixed or PRECISIONS[code],
-            accumulator="fp32" if wide else None,
+            accumulator="fp32" if wide and PRECISIONS[code] not in QUANTIZED else None,
+            float_type="fp32" if wide and PRECISIONS[code] in QUANTIZED else None,
             reason=reasons[node.position].text if node.position in reasons else None,
             generated_name=node.generated_name,
             float_output=all(model.is_float(name) for name in node.proto.output if name),
@@ -82,6 +83,11 @@ def from_layers(model: Model, layers: Sequence[Layer]) -> Assignment:
         if layer.precision is not (usable := node.fixed or FP32) and model.runs(node):
             if node.fixed or not supporting[layer.precision][node.position]:
                 why = node.lock or Cause.NO_SUCH_FORM(format=layer.precision.name, opset=opsets(model.proto).get(""))
+                why = (
+                    Cause.NO_SCALES(format=layer.precision.name)
+                    if layer.precision in QUANTIZED and not node.lock
+                    else why
+                )
                 raise InputError(f"Layer '{layer.name}' cannot be {layer.precision}: {why}. Set it to {usable}.")
             codes[node.position] = PRECISIONS.index(layer.precision)
         if layer.accumulator and codes[node.position] and not model.can_widen[node.position]:
@@ -91,9 +97,8 @@ def from_layers(model: Model, layers: Sequence[Layer]) -> Assignment:
         seen.add(layer.name)
     if missing := [node.name for node in model.nodes if node.flexible and node.name not in seen]:
         raise InputError(f"The manifest gives no precision for {some(missing)}. Restore the missing lines.")
-    return Assignment(bytes(codes)).with_wide(
-        model.mask(model.by_name[x.name].position for x in layers if x.accumulator)
-    )
+    wide = (item for item in layers if (item.float_type if item.precision in QUANTIZED else item.accumulator))
+    return Assignment(bytes(codes)).with_wide(model.mask(model.by_name[item.name].position for item in wide))
 
 
 def carry_over(assignment: Assignment, source: Model, target: Model) -> Assignment:
@@ -104,8 +109,13 @@ def carry_over(assignment: Assignment, source: Model, target: Model) -> Assignme
         return next((twin.position for twin in named if twin), -1)
 
     places = [place(node) for node in target.nodes]
-    carried = Assignment(np.append(assignment.array, np.uint8(0))[places].tobytes(), assignment.saturate)
-    return carried.only(target.flexible).with_wide(np.append(assignment.wide, False)[places] & target.can_widen)
+    floats = assignment.unquantized
+    carried = Assignment(np.append(floats.array, np.uint8(0))[places].tobytes(), assignment.saturate)
+    carried = carried.only(target.flexible).with_wide(np.append(floats.wide, False)[places] & target.can_widen)
+    for precision in quantized_among(assignment.precisions):
+        nodes = np.append(assignment.where(precision), False)[places]
+        carried = carried.with_pairs(nodes & target.supporting(precision), precision)
+    return carried
 
 
 def describe_difference(model: Model, found: ModelIdentity, wanted: ModelIdentity, layers: Sequence[Layer]) -> str:

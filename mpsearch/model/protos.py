@@ -55,6 +55,16 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> No
     graph.node.extend(nodes)
 
 
+def drop_unread(main: onnx.GraphProto, names: set[str]) -> set[str]:
+    """Removes those of the named initializers that nothing reads, and returns their names."""
+    read = {name for node in all_nodes(main.node) for name in node.input}
+    read |= {info.name for graph in all_graphs(main) for info in (*graph.input, *graph.output)}
+    for index in reversed(range(len(main.initializer))):
+        if (name := main.initializer[index].name) in names and name not in read:
+            del main.initializer[index]
+    return names - read
+
+
 def is_standard(node: onnx.NodeProto, *op_types: str) -> bool:
     return node.domain in ("", "ai.onnx") and node.op_type in op_types
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpsearch.records.formats import FP16, FP32, PRECISIONS, Array, Mask, Precision
+from mpsearch.records.formats import FP16, FP32, PRECISIONS, QUANTIZED, Array, Mask, Precision
 
 _WIDE = "wide"
+_QUANTIZED_CODES = [PRECISIONS.index(precision) for precision in QUANTIZED]
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,24 @@ class Assignment:
 
     @property
     def wide(self) -> Mask:
-        """The narrow nodes that have an FP32 accumulator."""
+        """The 16-bit nodes that have an FP32 accumulator, and the 8-bit nodes whose float type is FP32, not FP16."""
         return np.frombuffer(self.wide_flags or bytes(len(self.codes)), bool)
+
+    @property
+    def quantized(self) -> Mask:
+        return np.isin(self.array, _QUANTIZED_CODES)
+
+    @property
+    def unquantized(self) -> "Assignment":
+        """The assignment without its Q/DQ pairs, in which each 8-bit node has its float type."""
+        if not any(code in self.codes for code in _QUANTIZED_CODES):
+            return self
+        nodes = self.quantized
+        return self.with_precision(nodes, FP16).with_precision(nodes & self.wide, FP32)
+
+    def with_pairs(self, nodes: Mask, precision: Precision) -> "Assignment":
+        """Puts FP32 and FP16 nodes in an 8-bit format. Each keeps its float type."""
+        return self.with_precision(nodes, precision).with_wide((self.wide & ~nodes) | (nodes & ~self.narrowed))
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -95,15 +112,31 @@ class Assignment:
 
 @dataclass(frozen=True, eq=False)
 class Move:
-    """Each FP32 node of `base` either stays or moves to `target`. So a mask says all, and a search stays binary."""
+    """Each node of `base` either stays or moves to `target`. So a mask says all, and a search stays binary.
+
+    FP32 nodes move to any format, and FP16 nodes to 8 bits too.
+    """
 
     base: Assignment
     target: Precision
     wide: Mask
-    """The nodes that keep an FP32 accumulator when they move."""
+    """The nodes that are `Assignment.wide` once they have moved."""
+
+    @classmethod
+    def of(cls, base: Assignment, target: Precision, accumulators: Mask) -> "Move":
+        """A node that moves to 8 bits keeps its float type. Others get the FP32 `accumulators`."""
+        return cls(base, target, base.where(FP32) if target in QUANTIZED else accumulators)
+
+    @property
+    def quantizes(self) -> bool:
+        return self.target in QUANTIZED
+
+    @property
+    def movable(self) -> Mask:
+        return self.base.where(FP32) | (self.base.where(FP16) & self.quantizes)
 
     def apply(self, moved: Mask) -> Assignment:
-        return self.base.with_precision(moved, self.target).with_wide(self.base.wide | (moved & self.wide))
+        return self.base.with_precision(moved, self.target).with_wide(np.where(moved, self.wide, self.base.wide))
 
     def alone(self, moved: Mask) -> Assignment:
         """Returns the moved nodes with all others in FP32, where no other fault can hide theirs."""
@@ -115,3 +148,7 @@ class Move:
     def reaches(self, assignment: Assignment) -> bool:
         """Tells whether `assignment` differs from the base only by this move."""
         return self.apply(self.moved(assignment)) == replace(assignment, saturate=True)
+
+    def starts_where(self, assignment: Assignment) -> bool:
+        """Tells whether `assignment` comes from this base, whatever accumulators its moved nodes have."""
+        return self.reaches(assignment) if self.quantizes else assignment.only(~self.moved(assignment)) == self.base

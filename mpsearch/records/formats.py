@@ -24,6 +24,8 @@ class Precision(StrEnum):
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
+    INT8 = "int8"
+    FP8 = "fp8"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Format:
     missing_backends: tuple[str, ...] = ()
     refused_op_types: tuple[str, ...] = ()
     """ONNX allows these operators in this format, but TensorRT does not build them."""
+    pair_opset: int | None = None
+    """For a format that needs a scale, the first opset whose QuantizeLinear has it, with a scale per channel."""
 
     @cached_property
     def limits(self) -> Any:
@@ -44,7 +48,7 @@ class Format:
 
     @property
     def largest(self) -> float:
-        return float(self.limits.max)
+        return float((np.iinfo(self.dtype) if self.dtype.kind == "i" else self.limits).max)
 
     @property
     def smallest(self) -> float:
@@ -63,8 +67,16 @@ class Format:
         """Returns in FP32 the values that this format would hold."""
         return self.convert(values, saturate).astype(np.float32)
 
+    def dequantized(self, values: Array, scale: Array) -> Array:
+        """Returns in FP32 what QuantizeLinear and then DequantizeLinear make of the values."""
+        if self.dtype.kind == "i":
+            codes = np.rint(np.clip(values / scale, -self.largest - 1, self.largest))
+        else:
+            codes = self.rounded(np.clip(values / scale, -self.largest, self.largest))
+        return np.asarray(codes * scale, np.float32)
 
-FP32, FP16, BF16 = Precision.FP32, Precision.FP16, Precision.BF16
+
+FP32, FP16, BF16, INT8, FP8 = Precision.FP32, Precision.FP16, Precision.BF16, Precision.INT8, Precision.FP8
 FORMATS = {
     FP32: Format(np.dtype(np.float32), onnx_type=1),
     FP16: Format(np.dtype(np.float16), onnx_type=10),
@@ -75,9 +87,20 @@ FORMATS = {
         missing_backends=("webgpu",),
         refused_op_types=("ConvTranspose", "GlobalLpPool", "GRU", "HardSwish", "LpNormalization", "LpPool", "Mish"),
     ),
+    INT8: Format(np.dtype(np.int8), onnx_type=3, least_capability=7.5, pair_opset=13),
+    FP8: Format(
+        np.dtype(ml_dtypes.float8_e4m3fn),
+        onnx_type=17,
+        least_capability=8.9,
+        missing_backends=("cuda", "webgpu"),
+        pair_opset=19,
+    ),
 }
 PRECISIONS = tuple(FORMATS)
 """In arrays, a format's code is its place here. FP32 has the code 0, and the others are called narrow."""
+QUANTIZED = tuple(precision for precision in PRECISIONS if FORMATS[precision].pair_opset)
+"""A node in one of these formats keeps a float type, and reads its operands through Q/DQ pairs."""
+FLOATS = tuple(precision for precision in PRECISIONS if precision not in QUANTIZED)
 DEFAULT_PRECISIONS = (FP32, FP16)
 SPLITTER = 2.0**13 + 1
 """With s = x * SPLITTER, s - (s - x) is x with the 10 mantissa bits of FP16 and TF32 (Veltkamp's splitting)."""
@@ -99,6 +122,10 @@ def precision_named(name: str) -> Precision:
 def label(*precisions: Precision) -> str:
     """Names the narrow ones among these formats for a sentence."""
     return " or ".join(precision.name for precision in precisions if precision is not FP32)
+
+
+def quantized_among(precisions: Iterable[Precision]) -> tuple[Precision, ...]:
+    return tuple(precision for precision in precisions if precision in QUANTIZED)
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

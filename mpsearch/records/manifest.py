@@ -78,7 +78,8 @@ class Layer(Record):
     op_type: str
     precision: Precision
     accumulator: Literal["fp32"] | None = Field(None, description="Set if a 16-bit layer keeps its sum in FP32.")
-    reason: str | None = Field(None, description="Why the layer is not wholly in the first narrow format searched.")
+    float_type: Literal["fp32"] | None = Field(None, description="Set if an 8-bit layer's floats are FP32, not FP16.")
+    reason: str | None = Field(None, description="Why the layer is not wholly in a narrower format.")
     generated_name: bool = Field(False, description="The original file has no node of exactly this name and place.")
     float_output: bool = Field(True, description="False if the layer reads floats and writes something else.")
 
@@ -97,10 +98,33 @@ class Scaling(Record):
         return None if self.peak is None else self.peak * 2.0 ** self.writes[0]
 
 
+Step = Annotated[float, Field(ge=1e-30, le=1e30, strict=True)]
+ScaleMethod = Literal["entropy", "percentile", "max", "cache", "model"]
+
+
+class Scale(Record):
+    """The Q/DQ pair before one input of a layer, if that layer is in this precision. It ignores `exponents`."""
+
+    layer: str
+    slot: int = Field(ge=0, description="The number of the input.")
+    tensor: str = Field(description="The input's name, for people and calibration caches; never checked.")
+    precision: Precision
+    scale: Step | tuple[Step, ...] = Field(description="Only a weight may have one for each output channel.")
+    method: ScaleMethod = Field(description="How it was calibrated, or where it was read.")
+    error: float = Field(0.0, ge=0, description="The relative L2 error that the pair adds to the tensor.")
+    spread: float = Field(1.0, ge=1, description="How far a loud sample's peak is above a usual one's, as a factor.")
+    smoothing: tuple[Step, ...] = Field((), description="Each channel is multiplied by this, and the weight divided.")
+    unsmoothed: Step | None = Field(None, description="With `smoothing`, the scale that the tensor would have without.")
+
+    def without_smoothing(self) -> "Scale":
+        return self.model_copy(update={"scale": self.unsmoothed or self.scale, "smoothing": (), "unsmoothed": None})
+
+
 class DataIdentity(Record):
     sha256: str
     count: int
     source: Literal["real", "random"]
+    calibration: int = Field(0, description="So many of the samples set the 8-bit scales, and scored nothing.")
 
 
 class MetricSettings(Record):
@@ -179,6 +203,7 @@ class BuildSettings(Record):
     shapes: dict[str, ShapeRange]
     more_profiles: tuple[ShapeProfile, ...] = Field((), description="The profiles that follow that of `shapes`.")
     fp16_io: tuple[str, ...] = Field((), description="The FP32 inputs and outputs that are FP16 in the mixed model.")
+    replaces_pairs: bool = Field(False, description="The original's Q/DQ pairs give way to those of the manifest.")
     dynamic_inputs: tuple[str, ...] = Field((), description="The inputs whose shape the model leaves open.")
     integer_inputs: dict[str, ShapeRange] = Field(
         {}, description="The range of values of short integer inputs, used if TensorRT takes them for shape tensors."
@@ -196,4 +221,4 @@ class BuildSettings(Record):
 
     @property
     def needs_version_2(self) -> bool:
-        return bool(self.more_profiles or self.fp16_io)
+        return bool(self.more_profiles or self.fp16_io or self.replaces_pairs)

@@ -21,11 +21,12 @@ from pydantic import (
 
 from mpsearch.records.base import explain
 from mpsearch.records.errors import InputError, suggestion
-from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, FP32, PRECISIONS, Precision
+from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, FP32, PRECISIONS, Precision, quantized_among
 
 BackendName = Literal["auto", "tensorrt", "cuda", "webgpu", "emulate"]
 ObjectiveName = Literal["qps", "fp16-share"]
 Accumulate = Literal["auto", "fp32", "fp16"]
+CalibrationMethod = Literal["auto", "entropy", "percentile", "max"]
 DEFAULT_STEPS = 100
 MOST_STEPS = 1_000_000
 DEFAULT_MAX_DROP = 0.005
@@ -141,6 +142,8 @@ class Options(BaseModel):
 
     precisions: Precisions = DEFAULT_PRECISIONS
     accumulate: Accumulate = "auto"
+    calibration: CalibrationMethod = "auto"
+    calibration_cache: Path | None = None
     rescale: bool = False
     fp32: Words = ()
     fp16: Words = ()
@@ -193,6 +196,12 @@ class Options(BaseModel):
             raise ValueError("--rescale brings values into the range of FP16, which --precisions leaves out")
         if self.fp16_io and FP16 not in self.precisions:
             raise ValueError("--fp16-io asks for a format that --precisions leaves out")
+        if self.calibration_cache and self.calibration != "auto":
+            raise ValueError("--calibration-cache has the scales that --calibration would find; drop one of them")
+        if (self.calibration_cache or self.calibration != "auto") and not quantized_among(self.precisions):
+            raise ValueError("calibration is for 8-bit formats; list one, as in --precisions fp32,fp16,int8")
+        if self.objective != "qps" and quantized_among(self.precisions):
+            raise ValueError("a layer goes to 8 bits only where that is faster, which needs --objective qps")
         if self.pin_layer_precisions and not self.layer_precisions:
             raise ValueError("--pin-layer-precisions needs the list, as --layer-precisions")
         return self

@@ -60,6 +60,12 @@ class Cause(Enum):
     WIDE_ON_REQUEST = "accumulator: FP32, as --accumulate asks"
     WIDE_BY_FORMAT = "accumulator: {format} has too few bits for a running sum"
     WIDE_IN_TRIAL = "accumulator: FP32 in the chosen trial"
+    # The layer is not in 8 bits.
+    NO_SCALES = "it has no {format} scales"
+    PAIRS_COST_MORE = "speed: by estimate, {format} here saves less than its Q/DQ pairs cost"
+    POOR_SHAPE = "speed: {format} has no fast kernel for {what}"
+    FEEDS_DECISION = "decision: feeds '{node}', whose margin is not known to allow 8 bits"
+    PINNED_FP16 = "pinned by --fp16"
     # The layer is rescaled.
     SCALED_DOWN = "overflow: {what} reached {before:.3g}, and now reaches {after:.3g}"
     SCALED_UP = "underflow: {what} was as small as {before:.3g}, and now is {after:.3g}"

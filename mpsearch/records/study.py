@@ -2,11 +2,20 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from mpsearch.records.base import PackedAssignment, PackedFloats, Record
 from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, Precision
-from mpsearch.records.manifest import BuildSettings, DataIdentity, MetricSettings, ModelIdentity, OutputKind, Scaling
+from mpsearch.records.manifest import (
+    BuildSettings,
+    DataIdentity,
+    MetricSettings,
+    ModelIdentity,
+    OutputKind,
+    Scale,
+    Scaling,
+)
 from mpsearch.records.measurement import Environment, Goals, Scores
 from mpsearch.records.reasons import Cause, Reason
 
@@ -41,12 +50,23 @@ class Fault(Record):
 
 
 class Widening(Record):
-    """Nodes that keep an FP32 accumulator when they move."""
+    """Nodes with one reason to keep an FP32 accumulator when they move, or not to move to 8 bits."""
 
     nodes: tuple[int, ...]
     cause: str
     """The name of a `Cause`."""
     reason: str
+
+
+def by_reason(reasons: Mapping[int, Reason]) -> tuple[Widening, ...]:
+    nodes: dict[Reason, list[int]] = {}
+    for position, reason in reasons.items():
+        nodes.setdefault(reason, []).append(position)
+    return tuple(Widening(nodes=tuple(at), cause=item.cause.name, reason=item.text) for item, at in nodes.items())
+
+
+def by_position(groups: Iterable[Widening]) -> dict[int, Reason]:
+    return {node: Reason(Cause[item.cause], item.reason) for item in groups for node in item.nodes}
 
 
 class Findings(Record):
@@ -56,6 +76,7 @@ class Findings(Record):
     """The format that the move leads to."""
     faults: tuple[Fault, ...]
     widenings: tuple[Widening, ...] = ()
+    withheld: tuple[Widening, ...] = ()
     in_range: PackedAssignment
     """The largest move that leaves every harmful value inside the range of the format."""
     fastest: PackedAssignment
@@ -80,7 +101,7 @@ class Findings(Record):
     @property
     def wide(self) -> dict[int, Reason]:
         """The reason for each FP32 accumulator, by position."""
-        return {node: Reason(Cause[item.cause], item.reason) for item in self.widenings for node in item.nodes}
+        return by_position(self.widenings)
 
 
 class Profile(Record):
@@ -243,6 +264,7 @@ class Description(Record):
     """The name of each one's `Cause`. Earlier releases stored none."""
     precisions: tuple[Precision, ...] = DEFAULT_PRECISIONS
     rescaling: Rescaling | None = None
+    scales: tuple[Scale, ...] = ()
     tf32: bool = False
     """Whether products in FP32 layers use TF32."""
     qps_without_tf32: float | None = None

@@ -4,7 +4,7 @@ The result has the same inputs, outputs and node names, and depends on nothing b
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -19,7 +19,7 @@ from mpsearch.model.protos import Namer, all_graphs, bodies, clone, replace_node
 from mpsearch.model.scaling import is_weight, operands, rule_of
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import Array
-from mpsearch.records.manifest import Scaling
+from mpsearch.records.manifest import Scale, Scaling
 
 ADDED = "#rescale"
 """The name of an added Mul is that of the node before it, with this."""
@@ -91,7 +91,13 @@ class _Rewriter:
         generated = frozenset({*self._added, *(node.name for node in model.nodes if node.generated_name)})
         normalised = Normalised(proto, {node.name: node.index for node in model.nodes}, generated)
         scaled = from_normalised(normalised, self._dtypes, self._constants, model.files)
+        scaled = replace(scaled, scales=tuple(map(self._scale_pair, model.scales)))
         return Rescaled(with_ends_of(scaled, model), {name: version for version, name in self._names.items()})
+
+    def _scale_pair(self, item: Scale) -> Scale:
+        factor = 2.0 ** self._versions(self._model.by_name[item.layer])[item.slot][1]
+        scale = tuple(step * factor for step in item.scale) if isinstance(item.scale, tuple) else item.scale * factor
+        return item.model_copy(update={"scale": scale})
 
     def _versions(self, node: Node) -> list[Version]:
         names = operands(node)

@@ -2,7 +2,7 @@
 
 A tensor is stored in the format of its writer, and has one copy for each other format that a reader wants. Inputs
 and outputs stay FP32, unless the model lists them as FP16. The rewrite, the emulator and the cost model all
-take this from here.
+take this from here. An 8-bit node counts as its float type; `pairs.py` says what its Q/DQ pairs do.
 """
 
 import itertools
@@ -51,7 +51,7 @@ class Lowering:
         self.read_tensors, self.readers = np.array(reads, int).reshape(-1, 2).T
 
     def lower(self, assignment: Assignment) -> "Plan":
-        codes = np.append(assignment.array, _FIXED_CODES)
+        codes = np.append(assignment.unquantized.array, _FIXED_CODES)
         stored, read = codes[self.writers], codes[self.readers]
         copies = np.zeros((len(stored), len(PRECISIONS)), bool)
         copies[self.read_tensors, read] = True

@@ -14,6 +14,9 @@ from mpsearch.rewrite.accumulators import widen_accumulators
 from mpsearch.rewrite.casts import insert_casts, name_copies
 from mpsearch.rewrite.constants import convert_constants
 from mpsearch.rewrite.lowering import Lowering
+from mpsearch.rewrite.opset import opset_for, with_opset
+from mpsearch.rewrite.pairs import pairs_of
+from mpsearch.rewrite.quantization import insert_pairs
 from mpsearch.rewrite.stand_ins import make_comparable
 
 REASON_KEY = "mpsearch.reason"
@@ -37,8 +40,11 @@ def write_mixed(
     names = name_copies(model, plan, {*model.outputs, *marks})
     proto.graph.output.extend(helper.make_tensor_value_info(name, model.dtypes[name], None) for name in marks)
     values = convert_constants(proto.graph, model, plan, names, assignment.saturate)
-    insert_casts(proto.graph, model, assignment, plan, names)
-    widen_accumulators(proto.graph, model, assignment)
+    insert_casts(proto.graph, model, assignment.unquantized, plan, names)
+    widen_accumulators(proto.graph, model, assignment.unquantized)
+    if pairs := pairs_of(model, assignment):
+        proto = with_opset(proto, max(opset_for(pair.precision, pair.float_type) for pair in pairs), model)
+        values = insert_pairs(proto.graph, pairs, values)
     if comparable:
         make_comparable(proto, model)
     for node in all_nodes(proto.graph.node):

@@ -1,5 +1,6 @@
 """Says what a flag would win for a search that ran without it, and how an old list of precisions fares."""
 
+import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,20 +9,21 @@ from dataclasses import replace
 import numpy as np
 
 from mpsearch.analysis.feedback import likely_states
+from mpsearch.analysis.noise import NoiseModel
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.rescaling.exponents import find_parts
 from mpsearch.analysis.rescaling.needs import find_ranges
 from mpsearch.analysis.rescaling.proof import to_scalings
-from mpsearch.analysis.tradeoff import cheapest
+from mpsearch.analysis.tradeoff import cheapest, make_ladder
 from mpsearch.model.ends import fp32_ends, with_fp16_io
 from mpsearch.model.layers import carry_over
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import MpsearchError, some
 from mpsearch.records.formats import FORMATS, FP16
-from mpsearch.records.measurement import Choice, Point
+from mpsearch.records.measurement import Choice, Goals, Point, Scores
 from mpsearch.records.names import as_globs
 from mpsearch.records.reasons import Cause, Reason
-from mpsearch.records.study import Rescaling
+from mpsearch.records.study import Findings, Rescaling
 from mpsearch.rewrite.lowering import Lowering
 from mpsearch.search.rescaling import rescaled_survey
 from mpsearch.search.setup import Setup, prepare
@@ -40,7 +42,7 @@ _MOST_FLAGS = 4
 
 def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason], deadline: Deadline) -> Iterator[str]:
     """Finds the exponents, and emulates the chosen point with the mended nodes in FP16 on two samples."""
-    problem, chosen, model = setup.problem, choice.point.assignment, setup.problem.model
+    problem, chosen, model = setup.problem, choice.point.assignment.unquantized, setup.problem.model
     faulty, slow = (
         model.mask(position for position, reason in reasons.items() if reason.cause in causes)
         for causes in (_OF_RANGE, _OF_SPEED)
@@ -84,7 +86,7 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
 def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
     """Prices the chosen point with a state's inputs and outputs in FP16, or else with all that fit."""
     problem, model, seen = setup.problem, setup.problem.model, setup.survey.seen
-    chosen, index = choice.point.assignment, setup.reference.loudest() or 0
+    chosen, index = choice.point.assignment.unquantized, setup.reference.loudest() or 0
     if model.fp16_io or problem.move.target is not FP16 or choice.target_status == "met" or not setup.screen:
         return
     limit, ends = FORMATS[FP16].largest / setup.inputs.options.headroom, fp32_ends(model)
@@ -108,6 +110,37 @@ def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
         flags = [f"--fp16-io {shlex.quote(text)}" for side in sides for text in as_globs(side, ends)]
         more = " and so on" * (len(flags) > _MOST_FLAGS)
         yield f"{' '.join(flags[:_MOST_FLAGS])}{more} would save Casts, and could win {gain:.0%} more QPS (estimated)."
+
+
+def advice_on_floor(setup: Setup, problem: Problem, findings: Findings, deadline: Deadline) -> Iterator[str]:
+    """For a winner with no 8-bit layer, emulates about half of what this move could gain, and all of it."""
+    move, cost, name = problem.move, problem.cost, problem.move.target.name
+    fastest, before = move.moved(findings.fastest), cost.total(problem.forced)
+    if not problem.free.any():
+        yield f"No layer can be {name}: that takes a convolution or a matrix product of 16 channels or more."
+    elif before / cost.total(fastest) - 1 < _NOTABLE_GAIN:
+        yield f"By estimate, {name} saves hardly more than its Q/DQ pairs cost. It pays more at larger --shapes."
+    elif setup.screen and findings.answer != findings.fastest:
+        noise = replace(NoiseModel.prior(problem.model, move.target), site_noise=findings.site_noise)
+        ladder = make_ladder(cost, noise, fastest, problem.forced, problem.groups, noise.predict(fastest))
+        half = next(rung.moved for rung in ladder if 2 * rung.cost <= before + cost.total(fastest))
+        with suppress(OutOfTimeError):
+            for assignment in dict.fromkeys(map(move.apply, (half, fastest))):
+                deadline.check()
+                share = problem.work.shares(moved := move.moved(assignment)).multiply_adds
+                yield (
+                    f"{name} in {share:.0%} of the multiply-adds would win {before / cost.total(moved) - 1:.0%} more "
+                    f"QPS (estimated), {_what_it_needs(setup.screen.full(assignment), problem.goals)} (emulated)."
+                )
+
+
+def _what_it_needs(scores: Scores, goals: Goals) -> str:
+    if goals.misses_task(scores):
+        return f"but the {goals.shortfalls(scores)[0]}"
+    error = 1 - min(score.cautious for score in scores.outputs.values())
+    digits = 1 - math.floor(math.log10(max(error, 1e-9)))
+    floor = 1 - math.ceil(error * 10**digits) / 10**digits
+    return f"and passes with --min-similarity {floor:.{digits}f}" if floor > 0 else "but breaks the model"
 
 
 def judgement_of_list(setup: Setup, choice: Choice, points: Sequence[Point]) -> Iterator[str]:

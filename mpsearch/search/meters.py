@@ -34,6 +34,8 @@ class Policy:
     trials: int
     trials_for_rounding: int = 0
     """The least number of trials for a model with faults of rounding, whose errors are harder to predict."""
+    quantized_trials: int = _ENGINE_TRIALS // 2
+    """The trials that each move to 8 bits adds."""
     least_promise: float = 0.0003
     """The share by which a candidate must promise to enlarge the front's hypervolume."""
     sampler_share: float = 0.0
@@ -70,6 +72,7 @@ def emulation_policy(options: Options, problem: Problem, reference: Reference) -
     return Policy(
         options.trials or int(np.clip(affordable, 14, 40)),
         trials_for_rounding=options.trials or 22,
+        quantized_trials=int(np.clip(affordable, 4, 24)),
         sampler_share=0.2,
         sampler_asks=96 if options.trials else 24,
         # The trials of a long model are cheaper than a new ladder.

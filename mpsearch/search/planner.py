@@ -50,7 +50,8 @@ class Planner:
             if assignment not in state.taken:
                 return self._space.candidate(assignment, origin)
         points = [trial.point for trial in trials if trial.point]
-        if self._policy.ends_at_all_fp16 and _all_fp16_is_enough(points, self._problem):
+        ends = self._policy.ends_at_all_fp16 and not self._problem.move.quantizes
+        if ends and _all_fp16_is_enough(points, self._problem):
             return None
         forecast = self._forecast(trials, points)
         may_plan = sum(trial.counts for trial in trials) < self._planned_trials

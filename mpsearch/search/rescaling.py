@@ -11,7 +11,7 @@ from mpsearch.analysis.rescaling.proof import proven
 from mpsearch.analysis.tradeoff import cheapest
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import carry_over
-from mpsearch.records.formats import FORMATS, FP16, Mask
+from mpsearch.records.formats import BF16, FORMATS, FP16, Mask
 from mpsearch.records.measurement import TIE, Choice
 from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import Shape
@@ -36,7 +36,7 @@ def find_rescaling(survey: Survey, deadline: Deadline, progress: Progress) -> Re
     if not (exponents := proven(problem.model, parts, ranges.spans, setup.reference, scorer.custom_ops)):
         return None
     # BF16 could take the nodes whose values are out of range.
-    blocked = _out_of_range(problem.model, ranges) & (problem.precisions[1:] == (FP16,))
+    blocked = _out_of_range(problem.model, ranges) & (BF16 not in problem.precisions)
     fastest = cheapest(problem.cost, problem.legal(~blocked), problem.forced)
     mended = tuple(problem.model.nodes[position].name for part in parts for position in part.reasons)
     return Rescaling(exponents=exponents, mended=mended, unscaled_price=problem.cost.total(fastest))
@@ -66,6 +66,7 @@ def rescaled_survey(survey: Survey, rescaling: Rescaling) -> Survey:
         traced=replace(survey.traced, shapes=_with_versions(survey.traced.shapes, rescaled)),
         decided=moved(survey.decided),
         guarded=moved(survey.guarded),
+        near_decisions=moved(survey.near_decisions),
         seeds=[carry_over(seed, original, model) for seed in survey.seeds],
         listed=survey.listed and carry_over(survey.listed, original, model),
         rescaling=rescaling,
@@ -87,7 +88,7 @@ def _scaled(reference: Reference, rescaled: Rescaled) -> Reference:
 
 def uses_rescaling(setup: Setup, choice: Choice) -> bool:
     mended, by_name = setup.survey.rescaling.mended if setup.survey.rescaling else (), setup.problem.model.by_name
-    return bool(choice.point.assignment.where(FP16)[[by_name[name].position for name in mended]].any())
+    return bool(choice.point.assignment.unquantized.where(FP16)[[by_name[name].position for name in mended]].any())
 
 
 def beats_any_unscaled(setup: Setup, choice: Choice) -> bool:
@@ -95,7 +96,7 @@ def beats_any_unscaled(setup: Setup, choice: Choice) -> bool:
     rescaling, point, goals = setup.survey.rescaling, choice.point, setup.problem.goals
     if rescaling is None or not point.qualifies(goals) or not uses_rescaling(setup, choice):
         return False
-    price, least = setup.problem.prices.total(point.assignment), rescaling.unscaled_price
+    price, least = setup.problem.prices.total(point.assignment.unquantized), rescaling.unscaled_price
     ties = price * (1 - TIE) <= least if goals.objective == "qps" else 1 - price >= (1 - least) * (1 - TIE)
     return ties or choice.target_status == "met"
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpsearch.analysis.accumulators import overflow_reasons
+from mpsearch.analysis.calibration.run import run_calibration
+from mpsearch.analysis.calibration.scales import Calibrator, GivenRanges
 from mpsearch.analysis.caveats import fused_caveats
 from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
@@ -34,16 +36,19 @@ from mpsearch.model.kinds import Kind
 from mpsearch.model.layer_precisions import listed_assignment, read_layer_precisions
 from mpsearch.model.layers import carry_over, from_layers
 from mpsearch.model.pins import resolve_pins
+from mpsearch.model.placement import with_scales
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import FORMATS, FP16, FP32
-from mpsearch.records.manifest import BuildSettings
+from mpsearch.records.formats import FORMATS, FP16, FP32, quantized_among
+from mpsearch.records.manifest import BuildSettings, Scale
 from mpsearch.records.measurement import Measurement, Origin, Scores, Timing
 from mpsearch.records.options import Accumulate, Options
 from mpsearch.records.reasons import Cause, Reason
-from mpsearch.records.signature import Outputs
+from mpsearch.records.signature import Outputs, Variant
 from mpsearch.records.study import Rescaling
 from mpsearch.rewrite.exponents import replay
+from mpsearch.search.calibration import given_ranges, require_same_at_raised_opset, scales_for
+from mpsearch.search.moves import where_shapes_allow
 from mpsearch.similarity.comparer import Comparer, with_output_names
 from mpsearch.system.progress import Deadline, Progress
 
@@ -61,16 +66,22 @@ class Inputs:
     """They name each input and output exactly."""
     asked: Options
     """The options as the user gave them."""
+    given: GivenRanges | None = None
+    """The ranges of 8-bit tensors, if a cache or the model has them."""
 
 
 def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) -> Inputs:
     """The shapes and the card of a `manifest` count where the options give none."""
+    quantizes = bool(quantized_among(asked.precisions)) and not (manifest or model.scales)
+    model, given, replaces_pairs = given_ranges(model, asked) if quantizes else (model, None, False)
     recorded, model = manifest.build if manifest else None, with_fp16_io(model, asked.fp16_io)
-    samples = load_samples(specs := input_specs(model), asked, recorded.profiles if recorded else ())
+    specs = input_specs(model)
+    samples = load_samples(specs, asked, recorded.profiles if recorded else (), calibrates=quantizes and not given)
     build = BuildSettings(
         shapes=samples.shapes,
         more_profiles=tuple(samples.profiles[1:]),
         fp16_io=model.fp16_io,
+        replaces_pairs=replaces_pairs,
         dynamic_inputs=tuple(spec.name for spec in specs if spec.dims != samples.shapes[spec.name].opt),
         integer_inputs=samples.integer_inputs | (recorded.integer_inputs if recorded else {}),
         shape_inputs=shape_inputs(model, samples.integer_inputs),
@@ -81,7 +92,7 @@ def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) 
     model = runnable_part(model, platform.environment.backend, asked.custom_ops)
     options = with_state_names(with_output_names(asked, model.compared), model)
     comparer, settings = Comparer(model.compared, options), RuntimeSettings(build, options.custom_ops)
-    return Inputs(model, samples, comparer, platform, settings, _with_listed_pins(model, options), asked)
+    return Inputs(model, samples, comparer, platform, settings, _with_listed_pins(model, options), asked, given)
 
 
 def _with_listed_pins(model: Model, options: Options) -> Options:
@@ -114,6 +125,10 @@ class Survey:
     seeds: Sequence[Assignment]
     listed: Assignment | None
     """What `--layer-precisions` spells out."""
+    near_decisions: Mapping[int, Reason]
+    """The nodes that feed any decision, which stay out of 8 bits."""
+    scales: tuple[Scale, ...]
+    """Those of the user's model, with no exponents."""
     rescaling: Rescaling | None = None
     """How the model of `inputs` was made from the user's."""
 
@@ -171,13 +186,14 @@ def observe(inputs: Inputs, deadline: Deadline, progress: Progress) -> Setup:
     return prepare(survey_model(inputs, progress), deadline, progress)
 
 
-def survey_model(inputs: Inputs, progress: Progress) -> Survey:
+def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] = ()) -> Survey:
+    """The `recorded` scales of a study take the place of those that calibration finds."""
     model, samples, options = inputs.model, inputs.samples, inputs.options
-    resolve_pins(model, options.fp32, options.fp16)  # A mistake in a pin is reported before the long work.
-    seeds = [_seed(model, Manifest.load(path)) for path in filter(None, [options.from_manifest])]
-    listed = None
-    if options.layer_precisions:
-        listed = listed_assignment(model, read_layer_precisions(model, options.layer_precisions), options.precisions)
+    # A mistake in a pin or a list is reported before the long work.
+    resolve_pins(model, options.fp32, options.fp16)
+    earlier = [Manifest.load(path) for path in filter(None, [options.from_manifest])]
+    _earlier_answers(model, options, earlier)
+    calibrator = Calibrator(model, quantized_among(options.precisions))
     backend, feedback = inputs.platform.environment.backend, feedback_of(model, options, samples.profiles)
     validation, skipped = usable_for_validation(samples.validation, backend, samples.profiles)
     guards = Guards(model, inputs.comparer.metrics)
@@ -186,12 +202,22 @@ def survey_model(inputs: Inputs, progress: Progress) -> Survey:
     def watch(tensors: Outputs) -> None:
         decisions.observe(tensors)
         inner.observe(tensors)
+        if not samples.holdout:
+            calibrator.observe(tensors)
 
     with open_observer(model, inputs.platform, inputs.settings) as observer:
         reference = make_reference(model, observer.run, samples.search, progress, watch, feedback)
         unseen = make_reference(model, observer.run, validation, progress, feedback=feedback) if validation else None
+        loud: list[Variant] = []
+        if calibrator.seen and not observer.on_cpu:
+            raise InputError("8-bit scales need the tensors of a run on the CPU, which this model does not allow.")
+        if calibrator.seen and (holdout := samples.holdout):
+            progress.stage("Calibrating", holdout.calibrating)
+            loud = run_calibration(
+                observer.run, holdout.calibration(), calibrator.observe, reference, feedback, options.headroom, progress
+            )
         progress.stage("Derived samples")
-        seen = observer.observe(reference, inputs.comparer, samples.profiles, pad=True)
+        seen = observer.observe(reference, inputs.comparer, samples.profiles, pad=True, also=loud)
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:
                 inner.observe({**variant.sample, **observer.run(variant.sample)})
@@ -203,7 +229,22 @@ def survey_model(inputs: Inputs, progress: Progress) -> Survey:
     if backend == "emulate":
         seen = replace(seen, warnings=(*seen.warnings, *fused_caveats(model)))
     guarded = inner.held(options.headroom) | guards.held | refused_nodes(model)
-    return Survey(inputs, seen, unseen, skipped, traced, observer.on_cpu, decisions.held(), guarded, seeds, listed)
+    model = with_scales(model, recorded or scales_for(calibrator, options, inputs.given))
+    if model.scales:
+        require_same_at_raised_opset(model, reference, options)
+    return Survey(
+        replace(inputs, model=model),
+        seen,
+        unseen,
+        skipped,
+        traced,
+        observer.on_cpu,
+        decisions.held(),
+        guarded,
+        *_earlier_answers(model, options, earlier),
+        guards.near_decisions() if model.scales else {},
+        model.scales,
+    )
 
 
 def _require_ends_in_range(model: Model, seen: Observation, headroom: float) -> None:
@@ -215,9 +256,17 @@ def _require_ends_in_range(model: Model, seen: Observation, headroom: float) -> 
             )
 
 
-def _seed(model: Model, manifest: Manifest) -> Assignment:
-    theirs = replay(model, manifest.exponents).model
-    return carry_over(from_layers(theirs, manifest.layers), theirs, model)
+def _earlier_answers(
+    model: Model, options: Options, manifests: Sequence[Manifest]
+) -> tuple[list[Assignment], Assignment | None]:
+    """Returns the assignments of the manifests, and that of `--layer-precisions`."""
+    seeds, listed = [], None
+    for manifest in manifests:
+        theirs = replay(with_scales(replace(model, scales=()), manifest.scales), manifest.exponents).model
+        seeds.append(carry_over(from_layers(theirs, manifest.layers), theirs, model))
+    if options.layer_precisions:
+        listed = listed_assignment(model, read_layer_precisions(model, options.layer_precisions), options.precisions)
+    return seeds, listed
 
 
 def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only: bool = False) -> Setup:
@@ -246,7 +295,7 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     # With an engine, the card only sets where the cost model starts; measurements then correct it.
     seconds = roofline(model, work, inputs.platform.card, kernels)
     prices = seconds if options.objective == "qps" else share_prices(seconds.lowering, work)
-    move = Move(model.all_fp32(), options.precisions[1], always_wide(model, options.precisions[1], options.accumulate))
+    move = Move.of(model.all_fp32(), first := options.precisions[1], always_wide(model, first, options.accumulate))
     goals, calls = seen.comparer.goals, max(seen.reference.calls.values(), default=1)
     held |= {node.position: Cause.BEHIND_PLUGIN() for node in model.nodes if node.lock == Cause.BEHIND_PLUGIN()}
     problem = Problem(
@@ -259,8 +308,9 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
         held,
         pinned_fp16,
         move,
-        model.flexible,
+        where_shapes_allow(model, work, first),
         calls,
+        survey.near_decisions,
     )
     earlier: list[tuple[Assignment, Origin]] = [(assignment, "manifest") for assignment in survey.seeds]
     return Setup(

@@ -12,6 +12,7 @@ from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.scoring import final_run
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
+from mpsearch.records.formats import QUANTIZED, Precision
 from mpsearch.records.measurement import Point, find_origin
 from mpsearch.records.study import FinalRun, Findings
 from mpsearch.search.confirm import Confirmation
@@ -38,6 +39,8 @@ class Search:
         self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
         self._trials = self._policy.trials
+        self.problems: dict[Precision, Problem] = {}
+        """The problem of each move that it has come to."""
         self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
 
     def run(self) -> None:
@@ -48,10 +51,11 @@ class Search:
                 return
             for target, following in zip(targets, [*targets[1:], None], strict=True):
                 with self._deadline.limited(_MOVE_SHARE if following else 1):
-                    findings = self._localize(problem)
-                    if findings.has_rounding_faults:
+                    self.problems[target] = problem
+                    findings = self._localize(problem, orders_front=following not in QUANTIZED)
+                    if findings.has_rounding_faults and not problem.move.quantizes:
                         self._trials = max(self._trials, self._policy.trials_for_rounding)
-                    budget = self._budget(targets.index(target), len(targets))
+                    budget = self._budget(targets, findings, spent)
                     self._run_trials(
                         problem.widening(problem.model.mask(findings.wide)), findings, range(spent, budget)
                     )
@@ -90,10 +94,18 @@ class Search:
         interrupted = ("The run was interrupted, so --validate-data was not checked.",) * unchecked
         return final.model_copy(update={"warnings": (*setup.survey.validation_warnings, *interrupted, *meter.warnings)})
 
-    def _budget(self, move: int, moves: int) -> int:
-        """Returns how many trials the study may have after that move. By default, later moves add to the first's."""
-        share = _MOVE_SHARE ** (moves - 1 - move) if self._options.trials else _MOVE_SHARE**-move
-        return math.ceil(self._trials * share)
+    def _budget(self, targets: Sequence[Precision], findings: Findings, spent: int) -> int:
+        """Returns how many trials the study may have after this move. By default, later moves add to the first's."""
+        move, policy = targets.index(findings.precision), self._policy
+        if self._options.trials:
+            return math.ceil(self._trials * _MOVE_SHARE ** (len(targets) - 1 - move))
+        known = 2 + bool(self.setup.survey.listed) + len(self.setup.seeds)
+        if findings.precision in QUANTIZED:
+            return max(spent, known) + policy.quantized_trials
+        if targets[-1] in QUANTIZED and policy.answer_is_free and findings.answer == findings.fastest:
+            # Nothing faster is left to find in floats, and the front's trials are of more use in 8 bits.
+            return max(spent, known) + 1
+        return math.ceil(self._trials * _MOVE_SHARE**-move)
 
     def _measure_baselines(self) -> bool:
         """Returns False if FP32 itself misses the floor, so that there is nothing to search."""
@@ -116,7 +128,7 @@ class Search:
             self._loop.ensure(self.meters[0], space.candidate(listed, "layer-precisions"), sys.maxsize)
         return True
 
-    def _localize(self, problem: Problem) -> Findings:
+    def _localize(self, problem: Problem, orders_front: bool) -> Findings:
         """Localizes once for a study and a move, whichever worker or run gets there first."""
         study, move = self._study, problem.move
         if self.setup.screen is None:
@@ -126,11 +138,11 @@ class Search:
 
         def is_done() -> bool:
             found = study.findings(move.target)
-            return bool(found and found.complete and found.answer.only(~move.moved(found.answer)) == move.base)
+            return bool(found and found.complete and move.starts_where(found.answer))
 
         def localize() -> None:
             with self._deadline.limited(_LOCALIZATION_SHARE):
-                study.save(localizer.localize())
+                study.save(localizer.localize(orders_front))
 
         self.worker.peers.once("localization", is_done, localize)
         stored = study.findings(move.target)

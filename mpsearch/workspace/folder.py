@@ -46,7 +46,7 @@ def refuse_overwrite(outputs: Iterable[Path], inputs: Iterable[Path], fix: str =
 
 def files_read(options: Options) -> Iterator[Path]:
     """The files that the options name, and those in their folders of samples."""
-    yield from (*options.plugins, *options.custom_ops)
+    yield from (*options.plugins, *options.custom_ops, *filter(None, [options.calibration_cache]))
     if options.gpu and names_a_profile(options.gpu):
         yield Path(options.gpu)
     for source in (

@@ -13,8 +13,8 @@ from mpsearch.export.verdict import explain_accumulators, explain_layers
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import to_layers
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import FP16, Precision, format_version
-from mpsearch.records.manifest import BuildSettings, Figures, Outcome
+from mpsearch.records.formats import FP16, PRECISIONS, Precision, format_version
+from mpsearch.records.manifest import BuildSettings, Figures, Outcome, Scale
 from mpsearch.records.measurement import Choice, OutputScore, Point, Scores, Timing, find_origin
 from mpsearch.records.reasons import Reason
 from mpsearch.records.study import BuildOutcome, Checks, Findings, Request
@@ -72,7 +72,7 @@ class StudyResults:
         held = self.checks.refused | self.study.description.held_reasons
         model, goals, asked = self.model, self.request.goals, "accumulate" in self.study.description.identity.parts
         layers = explain_layers(model, choice, self.points, goals, self.findings, held, self.stopped_early)
-        return explain_accumulators(choice.point.assignment, self.findings.get(FP16), asked) | layers
+        return layers | explain_accumulators(choice.point.assignment, self.findings.get(FP16), asked)
 
     def choose(self, trial: int | None = None) -> Choice:
         goals = self.request.goals
@@ -147,6 +147,10 @@ class StudyResults:
             all_fp16=_baseline(find_origin(self.points, "all-fp16")),
         )
         clamped = self.model.saturated(point.assignment)
+
+        def is_used(item: Scale) -> bool:
+            return PRECISIONS[point.assignment.codes[self.model.by_name[item.layer].position]] is item.precision
+
         return Manifest(
             format_version=format_version(
                 point.assignment.precisions,
@@ -163,6 +167,7 @@ class StudyResults:
             saturated_constants=tuple(name for name in clamped if clamped[name]),
             underflowing_constants=tuple(name for name in clamped if not clamped[name]),
             exponents=description.exponents,
+            scales=tuple(item if is_used(item) else item.without_smoothing() for item in description.scales),
             layers=to_layers(self.model, point.assignment, self.reasons(choice)),
         )
 

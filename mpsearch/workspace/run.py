@@ -11,9 +11,10 @@ from mpsearch.analysis.buildcheck import open_build_check
 from mpsearch.export.command import optimize_command, select_command
 from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
+from mpsearch.records.manifest import Scale
 from mpsearch.records.measurement import Choice, find_origin
 from mpsearch.records.study import RESCALED, TF32_OFF, Request, Rescaling
-from mpsearch.search.advice import advice_on_fp16_io, advice_to_rescale, judgement_of_list
+from mpsearch.search.advice import advice_on_floor, advice_on_fp16_io, advice_to_rescale, judgement_of_list
 from mpsearch.search.meters import open_meters
 from mpsearch.search.setup import Inputs, Setup
 from mpsearch.search.stages import Search
@@ -33,6 +34,7 @@ from mpsearch.workspace.studies import (
     identify_study,
     open_database,
     recorded_rescaling,
+    recorded_scales,
     resume_or_create,
 )
 from mpsearch.workspace.workers import TrialRecorder, Workers
@@ -71,6 +73,10 @@ class Workspace:
     def recorded_rescaling(self) -> Rescaling | None:
         exists = self._storage or self.folder.study.exists()
         return recorded_rescaling(self._database, self._identity) if exists else None
+
+    def recorded_scales(self) -> tuple[Scale, ...]:
+        exists = self._storage or self.folder.study.exists()
+        return recorded_scales(self._database, self._identity) if exists else ()
 
     @contextmanager
     def searching(self, setup: Setup, deadline: Deadline, progress: Progress) -> Iterator[Search]:
@@ -130,6 +136,10 @@ class Workspace:
                 *(() if inputs.options.rescale else advice_to_rescale(setup, choice, reasons, deadline)),
                 *advice_on_fp16_io(setup, choice, reasons),
             ]
+            unquantized = not choice.point.assignment.quantized.any() and choice.target_status != "met"
+            for target, problem in search.problems.items():
+                if unquantized and problem.move.quantizes and (findings := study.findings(target)):
+                    notes += advice_on_floor(setup, problem, findings, deadline)
             self.folder.follow(study.description.identity)
             select = select_command(self.folder.path, self._storage, None, None)
             return publish(winner, final.model_copy(update={"notes": tuple(notes)}), self.folder, self.folder, select)

@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from mpsearch.data.samples import show_shapes
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import format_version, label
-from mpsearch.records.manifest import MetricSettings, ModelIdentity
+from mpsearch.records.manifest import MetricSettings, ModelIdentity, Scale
 from mpsearch.records.measurement import Environment, Origin
 from mpsearch.records.options import Options
 from mpsearch.records.study import (
@@ -42,7 +43,7 @@ from mpsearch.workspace.store import StoredStudy, find_studies
 
 _PLAIN_PARTS = (
     *("threshold", "rtol", "atol", "ignore_output", "headroom", "fp32", "fp16", "simplify", "precisions"),
-    *("accumulate", "labels", "feed_back", "steps"),
+    *("accumulate", "labels", "feed_back", "steps", "calibration"),
     *("tf32", "workspace", "optimization_level", "include_transfers"),
 )
 log = logging.getLogger(__name__)
@@ -70,6 +71,10 @@ def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
         parts[EXTRAS] = f"sha256 {digest[:16]}"
     if build.fp16_io:
         parts["fp16_io"] = json.dumps(build.fp16_io)
+    if given := inputs.given:
+        parts["scales"] = (
+            f"{given.source}, sha256 {sha256(repr(sorted(given.ranges.items())).encode()).hexdigest()[:16]}"
+        )
     if tail := inputs.model.tail:
         parts["compared before"] = json.dumps(tail.plugins)
     parts |= _metric_parts(options)
@@ -164,6 +169,11 @@ def recorded_rescaling(database: Database, identity: Identity) -> Rescaling | No
     return next((study.description.rescaling for study in _of_same_model(database, identity.marked(RESCALED))), None)
 
 
+def recorded_scales(database: Database, identity: Identity) -> tuple[Scale, ...]:
+    """As with the exponents, the first worker's count."""
+    return next((study.description.scales for study in _related(database, identity)), ())
+
+
 def find_study(database: Database, identity: Identity, environment: Environment, new_study: bool) -> StoredStudy | None:
     """Returns a study of this run, or of its predecessor, or None. Refuses one that does not compare."""
     studies = find_studies(database)
@@ -225,6 +235,7 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
         held_causes={position: reason.cause.name for position, reason in problem.held.items()},
         precisions=options.precisions,
         rescaling=setup.survey.rescaling,
+        scales=setup.survey.scales,
         tf32=setup.kernels.tf32,
         qps_without_tf32=setup.qps_without_tf32(),
         profile=Profile(
@@ -240,6 +251,8 @@ def resume_or_create(database: Database, setup: Setup, identity: Identity, model
     related, rescaling = list(_of_same_model(database, identity)), setup.survey.rescaling
     if rescaling and any(study.description.exponents != rescaling.exponents for study in related):
         raise InputError("Another worker has just started this study with other exponents. Run the command again.")
+    if any(study.description.scales != setup.survey.scales for study in related):
+        raise InputError("Another worker has just started this study with other scales. Run the command again.")
     if found := next((study for study in related if study.description.identity == identity), None):
         found.complete_copies()
         log.info("Resuming study %s, which has %d finished trials.", identity.name, len(found.points()))

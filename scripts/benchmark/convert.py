@@ -1,6 +1,8 @@
 """Converts one model with one peer. Runs in the peers' environment: convert.py TOOL MODEL_FOLDER OUTPUT."""
 
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,71 @@ def onnxconverter(folder: Path) -> onnx.ModelProto:
     return auto_convert_mixed_precision(onnx.load(folder / "model.onnx"), feed, close, keep_io_types=True)
 
 
+def _samples(folder: Path) -> list[dict[str, np.ndarray]]:
+    return [dict(np.load(path)) for path in sorted((folder / "search").glob("*.npz"))]
+
+
+def modelopt_quantize(folder: Path, mode: str) -> onnx.ModelProto:
+    """Leaves the other layers in FP32, which can only lower its error."""
+    from modelopt.onnx.quantization import quantize
+
+    samples = _samples(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        quantize(
+            str(folder / "model.onnx"),
+            mode,
+            {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]},
+            calibration_method="max",
+            calibration_shapes=",".join(f"{n}:{'x'.join(map(str, array.shape))}" for n, array in samples[0].items()),
+            calibration_eps=["cpu"],
+            high_precision_dtype="fp32",
+            output_path=(path := f"{scratch}/quantized.onnx"),
+        )
+        return onnx.load(path)
+
+
+def nncf_accuracy_control(folder: Path) -> onnx.ModelProto:
+    """Its metric is mpsearch's similarity on the worst sample, and may drop by 0.1.
+
+    It writes unsigned activations, which TensorRT does not take, and refuses to be held to signed ones.
+    """
+    os.environ["NNCF_CI"] = "1"  # This turns its telemetry off.
+    import nncf
+    import onnxruntime
+
+    model, samples = onnx.load(folder / "model.onnx"), _samples(folder)
+    sessions: dict[int, tuple] = {}
+
+    def run(candidate: onnx.ModelProto, sample: dict) -> np.ndarray:
+        if id(candidate) not in sessions:
+            sessions.clear()
+            options = onnxruntime.SessionOptions()
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            sessions[id(candidate)] = candidate, onnxruntime.InferenceSession(candidate.SerializeToString(), options)
+        return sessions[id(candidate)][1].run(None, sample)[0]
+
+    def similarity(candidate: onnx.ModelProto, items: list[tuple]) -> tuple[float, list[float]]:
+        each = [float(1 - np.linalg.norm(run(candidate, x) - y) / np.linalg.norm(y)) for x, y in items]
+        return min(each), each
+
+    data = nncf.Dataset([(sample, run(model, sample)) for sample in samples], lambda item: item[0])
+    kind = nncf.ModelType.TRANSFORMER if any(node.op_type == "Softmax" for node in model.graph.node) else None
+    return nncf.quantize_with_accuracy_control(
+        model,
+        data,
+        data,
+        similarity,
+        max_drop=0.1,
+        subset_size=len(samples),
+        model_type=kind,
+    )
+
+
+QUANTIZERS = {
+    "modelopt-int8": lambda folder: modelopt_quantize(folder, "int8"),
+    "modelopt-fp8": lambda folder: modelopt_quantize(folder, "fp8"),
+    "nncf": nncf_accuracy_control,
+}
 TOOLS = {
     "autocast": autocast,
     "autocast-data": lambda folder: autocast(folder, calibration_data=str(folder / "search")),
@@ -32,4 +99,4 @@ TOOLS = {
 }
 
 if __name__ == "__main__":
-    onnx.save(TOOLS[sys.argv[1]](Path(sys.argv[2])), sys.argv[3])
+    onnx.save((TOOLS | QUANTIZERS)[sys.argv[1]](Path(sys.argv[2])), sys.argv[3])

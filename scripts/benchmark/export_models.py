@@ -1,4 +1,4 @@
-"""Export published models to ONNX, each with 8 samples to search on and 8 unseen ones.
+"""Export published models to ONNX, each with samples to search on and unseen ones.
 
     python scripts/benchmark/export_models.py OUT_DIR [NAME...]
 
@@ -19,7 +19,10 @@ import torch
 import transformers
 
 SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
+MORE_SENTENCES = Path(__file__).with_name("more_sentences.txt").read_text().splitlines()
 SEARCH_SAMPLES = 8
+CALIBRATED_SAMPLES = 64
+"""A name that ends in -64 has this many samples to search on, and half as many unseen ones."""
 Samples = list[dict[str, np.ndarray]]
 
 
@@ -50,10 +53,10 @@ def export(
     )
 
 
-def tokenize(repository: str, length: int | None = None) -> Samples:
+def tokenize(repository: str, length: int | None = None, sentences: list[str] = SENTENCES) -> Samples:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     padding = {"padding": "max_length", "max_length": length} if length else {}
-    return [dict(tokenizer(sentence, return_tensors="np", **padding)) for sentence in SENTENCES]
+    return [dict(tokenizer(sentence, return_tensors="np", **padding)) for sentence in sentences]
 
 
 TEXT_AXES = {name: {0: "batch", 1: "tokens"} for name in ("input_ids", "attention_mask")}
@@ -78,23 +81,26 @@ def flan_t5(path: Path) -> Samples:
     return samples
 
 
-def minilm(path: Path) -> Samples:
+def minilm(path: Path, sentences: list[str] = SENTENCES) -> Samples:
     """The published ONNX file, with padded sentences so that its mask is at work."""
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
-    return tokenize("sentence-transformers/all-MiniLM-L6-v2", length=48)
+    return tokenize("sentence-transformers/all-MiniLM-L6-v2", 48, sentences)
 
 
-def resnet(path: Path) -> Samples:
-    """Seeded crops of the photographs that scikit-image ships; no photograph is in both sets."""
+def resnet(path: Path, count: int = 2 * SEARCH_SAMPLES) -> Samples:
+    """Seeded crops of the photographs that scikit-image ships.
+
+    With 16 samples, no photograph is in both sets. With more, both come from all four, as calibration requires.
+    """
     from skimage import data, transform
 
     photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket()]
     rng = np.random.default_rng(0)
     samples = []
-    for index in range(len(SENTENCES)):
-        photo = photos[2 * (index // SEARCH_SAMPLES) + index % 2]
+    for index in range(count):
+        photo = photos[2 * (index // SEARCH_SAMPLES % 2) + index % 2]
         side = int(min(photo.shape[:2]) * rng.uniform(0.5, 1))
         top, left = (rng.integers(0, extent - side + 1) for extent in photo.shape[:2])
         crop = transform.resize(photo[top : top + side, left : left + side], (224, 224))
@@ -230,6 +236,8 @@ MODELS: dict[str, Callable[[Path], Samples]] = {
     "wav2vec2-base": wav2vec2,
     "distilgpt2": distilgpt2,
     "sst2": sst2,
+    "resnet-50-64": lambda path: resnet(path, CALIBRATED_SAMPLES * 3 // 2),
+    "minilm-64": lambda path: minilm(path, SENTENCES + MORE_SENTENCES),
 }
 
 
@@ -244,9 +252,10 @@ def main() -> None:
         folder = arguments.out_dir / name
         for split in ("search", "heldout"):
             (folder / split).mkdir(parents=True, exist_ok=True)
+        searched = CALIBRATED_SAMPLES if name.endswith("-64") else SEARCH_SAMPLES
         for index, sample in enumerate(MODELS[name](folder / "model.onnx")):
-            split = "search" if index < SEARCH_SAMPLES else "heldout"
-            np.savez(folder / split / f"{index % SEARCH_SAMPLES}.npz", **sample)
+            split = "search" if index < searched else "heldout"
+            np.savez(folder / split / f"{index % searched}.npz", **sample)
         print(f"exported {folder}")
 
 

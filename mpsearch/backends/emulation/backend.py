@@ -15,6 +15,7 @@ import onnxruntime
 import mpsearch
 from mpsearch.backends.emulation.accumulators import AccumulatorGates
 from mpsearch.backends.emulation.gates import GatedModel
+from mpsearch.backends.emulation.pairs import PairGates, possible_pairs
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import CpuSession, fed_weights
 from mpsearch.cost.cards import TF32, Card
@@ -24,10 +25,22 @@ from mpsearch.model.graph import Model
 from mpsearch.model.magnitudes import peak
 from mpsearch.model.protos import Namer
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, Array, Mask, Precision, round_to_tf32
+from mpsearch.records.formats import (
+    FLOATS,
+    FORMATS,
+    FP16,
+    FP32,
+    PRECISIONS,
+    Array,
+    Mask,
+    Precision,
+    quantized_among,
+    round_to_tf32,
+)
 from mpsearch.records.measurement import Environment, Timing
 from mpsearch.records.signature import Outputs, Sample
 from mpsearch.rewrite.lowering import Lowering, Plan
+from mpsearch.rewrite.pairs import Pair, pairs_of
 from mpsearch.system.progress import Deadline
 
 _TF32_AS_FP16 = 2.0**-6
@@ -40,6 +53,7 @@ _MOST_REOPENINGS = 3
 class _Session:
     gated: Mask
     operands: GatedModel
+    pairs: PairGates
     accumulators: AccumulatorGates
     cpu: CpuSession
     weights: dict[str, Array]
@@ -68,6 +82,7 @@ class Emulator:
         self._kernels, self._watched = kernels, model.flexible if watched is None else watched
         self._lowering, self._concurrent, self._on_demand = Lowering(model), concurrent, on_demand
         self._rounded: dict[tuple[str, Precision, bool], Array] = {}
+        self._quantized: dict[object, Array] = {}
         self._opening, self._reopenings = threading.Lock(), 0
         self._everything = ~model.mask()
         # Each further format slows every gate down, so a session has only those that its assignments use.
@@ -89,10 +104,14 @@ class Emulator:
         """
         tf32, plan = tf32 and self._kernels.tf32, self._lowering.lower(assignment)
         needed = assignment.narrowed if self._on_demand and not tf32 else self._everything
-        used = {*assignment.precisions, *[FP16] * bool(self.model.fp16_io or not assignment.precisions)}
+        floats, pairs = assignment.unquantized.precisions, pairs_of(self.model, assignment)
+        used = {*assignment.precisions, *floats, *[FP16] * bool(self.model.fp16_io or not floats)}
         session = self._session(tuple(precision for precision in PRECISIONS if precision in used), needed)
         feeds = self._feeds(session, plan, assignment.saturate, headroom, tf32)
         feeds |= session.accumulators.switches(assignment, headroom, worst_case)
+        feeds |= session.pairs.switches(pairs, headroom)
+        for pair in (pair for pair in pairs if pair.is_weight):
+            feeds[session.pairs.weight_inputs[pair.node.position, pair.slot]] = self._quantized_weight(pair)
         returned = dict.fromkeys([*self.model.compared, *self._exposed])
         roundings = [(name, stored) for name in returned if (stored := plan.stored_as(name)) is not FP32]
         roundings += [(name, FP16) for name in self.model.fp16_io if name in returned]
@@ -118,7 +137,7 @@ class Emulator:
 
     def forget_weights(self) -> None:
         """Frees the rounded copies of the weights. They are made again when they are needed."""
-        self._rounded = {}
+        self._rounded, self._quantized = {}, {}
 
     def _session(self, precisions: tuple[Precision, ...], needed: Mask) -> _Session:
         with self._opening:
@@ -131,12 +150,14 @@ class Emulator:
             return self._sessions[precisions]
 
     def _open(self, precisions: tuple[Precision, ...], gated: Mask) -> _Session:
-        model, (proto, weights) = self.model, fed_weights(self.model, self._exposed)
-        name = Namer([*model.dtypes, *model.by_name])
-        operands = GatedModel(model, self._lowering, proto, precisions, self._stressed, gated, name)
+        model, possible = self.model, possible_pairs(self.model, quantized_among(precisions), gated)
+        proto, weights = fed_weights(model, self._exposed, {pair.tensor for pair in possible if pair.is_weight})
+        name, floats = Namer([*model.dtypes, *model.by_name]), [item for item in precisions if item in FLOATS]
+        operands = GatedModel(model, self._lowering, proto, floats, self._stressed, gated, name)
+        pairs = PairGates(proto, possible, name)
         accumulators = AccumulatorGates(model, proto, self._kernels, gated, self._watched, name)
         cpu = CpuSession(model, proto, self._custom_ops, concurrent=self._concurrent)
-        return _Session(gated, operands, accumulators, cpu, weights)
+        return _Session(gated, operands, pairs, accumulators, cpu, weights)
 
     def _feeds(self, session: _Session, plan: Plan, saturate: bool, headroom: float, tf32: bool) -> dict[str, Array]:
         feeds = session.weights | session.operands.switches(plan, saturate, headroom, tf32)
@@ -154,6 +175,11 @@ class Emulator:
         if key not in self._rounded:
             self._rounded[key] = FORMATS[precision].rounded(self.model.constants[name], key[2])
         return self._rounded[key]
+
+    def _quantized_weight(self, pair: Pair) -> Array:
+        if (key := pair.key) not in self._quantized:
+            self._quantized[key] = pair.weight()
+        return self._quantized[key]
 
     def _tf32_weight(self, name: str) -> Array:
         """Shares the FP16 copy where it can, which saves a copy of the model in memory."""

@@ -1,7 +1,7 @@
 """ONNX Runtime on the CPU, with no optimisation: the source of the reference, and the emulator's host."""
 
 import importlib.metadata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,15 +59,20 @@ def as_array(value: Any) -> Array:
     return np.empty(0) if value is None else np.asarray(value)
 
 
-def fed_weights(model: Model, exposed: Iterable[str] = ()) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """A copy of the proto whose large weights are inputs, and the arrays to feed: no weight is ever copied."""
+def fed_weights(
+    model: Model, exposed: Iterable[str] = (), also: Collection[str] = ()
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Returns a copy of the proto whose large weights are inputs, as are those in `also`, and the arrays to feed.
+
+    No weight is ever copied.
+    """
     proto = clone(model.proto)
     proto.ir_version = min(proto.ir_version, _SAFE_IR_VERSION)
     inputs = [info for info in proto.graph.input if info.name not in model.constants]
     feeds: dict[str, Array] = {}
     for graph in all_graphs(proto.graph):
-        feeds |= {tensor.name: model.constants[tensor.name] for tensor in graph.initializer if is_stub(tensor)}
-        small = [tensor for tensor in graph.initializer if not is_stub(tensor)]
+        feeds |= {x.name: model.constants[x.name] for x in graph.initializer if is_stub(x) or x.name in also}
+        small = [tensor for tensor in graph.initializer if tensor.name not in feeds]
         del graph.initializer[:]
         graph.initializer.extend(small)
     inputs += [helper.make_tensor_value_info(name, model.dtypes[name], array.shape) for name, array in feeds.items()]

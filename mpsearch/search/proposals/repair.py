@@ -26,7 +26,9 @@ def _with_wide_accumulators(state: State, forecast: Forecast) -> Iterator[Candid
     """The engine's accumulators may be worse than the emulated ones, and a wide one costs less than an FP32 layer."""
     problem, answer = state.problem, state.findings.answer
     failed = (point for point in forecast.points if not point.qualifies(problem.goals) and point.measurement.timing)
-    if any(point.assignment == answer and not forecast.is_gross(point) for point in failed):
+    if not problem.move.quantizes and any(
+        point.assignment == answer and not forecast.is_gross(point) for point in failed
+    ):
         yield state.space.candidate(problem.permitted(answer.with_wide(problem.model.can_widen)), "engine-bisection")
 
 

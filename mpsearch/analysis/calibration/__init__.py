@@ -1,0 +1,1 @@
+"""Finds the scales of Q/DQ pairs from samples that stream past."""

@@ -1,0 +1,70 @@
+"""What calibration keeps of a tensor. Its size does not depend on the number of samples."""
+
+import math
+
+import numpy as np
+
+from mpsearch.records.formats import Array, Floats
+
+_DROPPED_BITS = 17
+"""A bin holds the FP32 magnitudes that agree in their exponent and in six bits of the mantissa."""
+_BINS = 0x7F800000 >> _DROPPED_BITS
+_CENTRES = ((2 * np.arange(_BINS, dtype=np.uint32) + 1) << _DROPPED_BITS - 1).view(np.float32).astype(float)
+_CENTRES[0] = 0
+_MOST_COUNTED = 1 << 16
+"""Of a larger tensor, about so many evenly spaced values of each sample are counted, and its peak."""
+
+
+class Statistics:
+    def __init__(self, by_channel: bool) -> None:
+        """`by_channel` also keeps the peak and the mean square at each place on the last axis."""
+        self.peak, self.finite = 0.0, True
+        self.channel_peaks: Array | None = None
+        self._counts, self._by_channel = np.zeros(_BINS), by_channel
+        self._channel_squares: Array | float = 0.0
+        self._rows = 0
+        self._log_peaks = np.zeros(3)
+        """The count, the sum and the sum of squares of the logarithms of the samples' peaks."""
+
+    def add(self, values: Array) -> None:
+        if not values.size:
+            return
+        top = float(np.maximum(values.max(), -values.min()))
+        if not math.isfinite(top):
+            self.finite = False
+            return
+        self.peak = max(self.peak, top)
+        self._log_peaks += math.log(top) ** np.arange(3) if top else 0
+        stride = 1 + values.size // _MOST_COUNTED
+        while math.gcd(stride, values.size) > 1:
+            stride += 1  # Otherwise it would meet only some channels.
+        counted = np.abs(values.ravel()[int(self._log_peaks[0]) % stride :: stride])
+        self._counts += stride * np.bincount(counted.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
+        self._counts[np.float32(top).view(np.uint32) >> _DROPPED_BITS] += stride > 1
+        if self._by_channel:
+            rows = values.reshape(-1, values.shape[-1])
+            peaks = np.abs(rows).max(axis=0)
+            self.channel_peaks = peaks if self.channel_peaks is None else np.maximum(self.channel_peaks, peaks)
+            self._channel_squares += np.einsum("ij,ij->j", rows, rows, dtype=float)
+            self._rows += len(rows)
+
+    @property
+    def histogram(self) -> tuple[Floats, Floats]:
+        """The magnitudes that were seen, in rising order, and the share of the values at each."""
+        seen = np.flatnonzero(self._counts)
+        return np.minimum(_CENTRES[seen], self.peak), self._counts[seen] / self._counts.sum()
+
+    @property
+    def mean_square(self) -> float:
+        magnitudes, shares = self.histogram
+        return float(shares @ magnitudes**2)
+
+    @property
+    def channel_mean_squares(self) -> Floats:
+        return np.asarray(self._channel_squares / self._rows, float)
+
+    @property
+    def spread(self) -> float:
+        """The factor by which a sample's peak is two standard deviations above the usual one."""
+        _, mean, square = self._log_peaks / max(self._log_peaks[0], 1)
+        return math.exp(2 * math.sqrt(max(square - mean**2, 0)))
