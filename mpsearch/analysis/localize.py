@@ -31,6 +31,7 @@ _LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
 _AMPLE_LOAD = 0.5
 """Of the many sets that bisection tries, one that uses more of the allowed error may have passed by luck."""
+_BROKEN = 0.5
 _NEGLIGIBLE_NOISE = 0.1
 """Accumulators that add under this share of the answer's noise are narrowed even so."""
 
@@ -119,12 +120,25 @@ class Localizer:
         with suppress(OutOfTimeError):
             if (fastest := self._trimmed(allowed)).any():
                 self._progress.stage(self._move.target.name, (probes := self._budget(10, 2, 24, 240)) + 1)
-                self._screen.choose(self._move.apply(fastest))
+                self._choose_screen(fastest)
                 if not self._attempt(fastest):
-                    self._learned.explore(fastest, (), self._allowed_noise, probes)
+                    self._learned.survey(fastest, self._allowed_noise, probes)
                     self._find_fastest(allowed)
             complete = True
         return self._findings(allowed, [], complete)
+
+    def _choose_screen(self, fastest: Mask) -> None:
+        """A derived sample is often the hardest, since it has values that calibration did not see.
+
+        Which one that is shows only under an assignment that does not break them all.
+        """
+        problem, noise = self._problem, self._learned.noise
+        ladder = make_ladder(problem.cost, noise, fastest, problem.forced, problem.groups, noise.predict(fastest))
+        halfway = (problem.cost.total(problem.forced) + problem.cost.total(fastest)) / 2
+        self._screen.choose(self._move.apply(fastest))
+        if self._scorer.on(self._move.apply(fastest), self._screen.samples).similarity < _BROKEN:
+            fastest = next(rung.moved for rung in ladder if rung.cost <= halfway)
+        self._screen.choose(self._move.apply(fastest), with_variants=True)
 
     def resume(self, earlier: Findings) -> Findings:
         """Goes on from stored findings. For other floors than theirs, it looks for the answer again."""
@@ -230,6 +244,9 @@ class Localizer:
             self._attempt(step)
         self._work_back(worthwhile, returns)
         weight = np.maximum(cost.gain, 0) + worthwhile / len(fastest)
+        if self._move.quantizes:
+            # Most nodes of this move fail together, so bisection is spent on those that could fit alone.
+            fastest = self._best | self._trimmed(fastest & (self._learned.noise.per_node() < self._allowed_noise))
         reached = descend(self._attempt, self._best, fastest, problem.groups, weight, halvings, worthwhile)
         self._attempt(self._trimmed(reached))
         self._learned.refit()

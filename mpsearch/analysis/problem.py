@@ -41,6 +41,8 @@ class Problem:
     """How many calls of the model a sample takes."""
     near_decisions: Mapping[int, Reason] = field(default_factory=dict)
     """The nodes that a guard keeps out of 8 bits."""
+    sample_size: float = 1.0
+    """The share of `work` that one call on a sample does."""
 
     @cached_property
     def cost(self) -> MoveCost:
@@ -109,7 +111,7 @@ class Problem:
         Budgets are counted in these and not by the clock, so that a seed gives one result on every machine.
         """
         weights = sum(array.size for array in self.model.constants.values())
-        arithmetic = cpu_seconds(self.work.multiply_adds, self.work.activations) + weights * 4e-10
+        arithmetic = cpu_seconds(self.work.multiply_adds, self.work.activations) * self.sample_size + weights * 4e-10
         return int(seconds / (self.calls * (arithmetic + 2e-5 * self.work.calls.sum()) + 1e-3 + extra))
 
 
@@ -120,4 +122,5 @@ def always_wide(model: Model, precision: Precision, accumulate: Accumulate) -> M
     """
     if precision is FP16:
         return model.can_widen & (accumulate == "fp32")
-    return model.mask(position for position, total in model.sums.items() if isinstance(total, Reduction))
+    reductions = model.mask(position for position, total in model.sums.items() if isinstance(total, Reduction))
+    return reductions & (precision not in QUANTIZED)

@@ -174,9 +174,15 @@ class _Terms:
     def _is_read_in_8_bits(self, name: str) -> bool:
         def can(node: Node) -> bool:
             paired = any(node.reads[slot] == name for slot in self._slots.get(node, ()))
+            paired &= not (node.op_type == "Conv" and self._is_smoothed(node))
             return paired or keeps_scale(node) or node.op_type in ("Shape", "Size")
 
         return name not in self._model.outputs and all(map(can, self._model.readers.get(name, ())))
+
+    def _is_smoothed(self, node: Node) -> bool:
+        """A matrix product's kernel takes in the Mul after it. TensorRT does not list that fusion for a convolution."""
+        scales = self._model.scales_of[self._precision].get(node.position, {})
+        return any(item.smoothing for item in scales.values())
 
     def _writing_8_bits(self, writers: Iterable[Node | None]) -> list[int] | None:
         """Returns the nodes that must have 8 bits for these to write them; None if some cannot."""

@@ -77,9 +77,14 @@ def channel_axis(model: Model, node: Node, slot: int) -> int | None:
 
 
 def smoothing_axis(model: Model, node: Node) -> int | None:
-    """Returns the axis of a matrix of weights that meets the last axis of the first input, if it has one."""
-    outer = channel_axis(model, node, 1)
-    return None if outer is None or "Conv" in node.op_type or node.attribute("transA", 0) else 1 - outer
+    """Returns the axis of a weight that meets the channels of the first input, if factors can move between the two."""
+    if (outer := channel_axis(model, node, 1)) is None or node.op_type == "ConvTranspose":
+        return None
+    return None if node.attribute("transA", 0) or node.attribute("group", 1) > 1 else 1 - outer
+
+
+def input_channel_axis(node: Node) -> int:
+    return 1 if node.op_type == "Conv" else -1
 
 
 def keeps_scale(node: Node) -> bool:

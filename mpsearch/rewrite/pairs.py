@@ -38,6 +38,12 @@ class Pair:
         """The factors that the first input is multiplied by, and the weight divided by."""
         return self._scales[0].smoothing if 0 in self._scales else ()
 
+    @property
+    def factors(self) -> Array:
+        """`smoothing` in the float type, shaped to broadcast against the first input."""
+        window = self.model.constants[self.node.reads[1]].ndim - 2
+        return FORMATS[self.float_type].convert(np.reshape(self.smoothing, (-1, *[1] * window)))
+
     @cached_property
     def axis(self) -> int | None:
         whole = self.recorded and not isinstance(self.recorded.scale, tuple)
@@ -74,7 +80,7 @@ class Pair:
         weight, axis = self.model.constants[self.tensor], smoothing_axis(self.model, self.node)
         if axis is None or not self.smoothing:
             return weight
-        return np.asarray(weight / np.expand_dims(FORMATS[self.float_type].rounded(np.array(self.smoothing)), 1 - axis))
+        return np.asarray(weight / np.expand_dims(self.factors.astype(np.float32), 1 - axis))
 
     def _other_axes(self, weight: Array) -> tuple[int, ...]:
         return tuple(axis for axis in range(weight.ndim) if axis != self.axis)

@@ -35,7 +35,7 @@ def insert_pairs(main: onnx.GraphProto, pairs: Sequence[Pair], values: Values) -
         elif pair.is_weight:
             source = constant(f"{stem}_weight", stored(pair))
         elif pair.smoothing:
-            reads = [source, constant(f"{stem}_smoothing", floats.convert(np.array(pair.smoothing)))]
+            reads = [source, constant(f"{stem}_smoothing", pair.factors)]
             yield helper.make_node("Mul", reads, [source := fresh(f"{stem}_smoothed")], fresh(f"{stem}_Mul"))
         scale = constant(f"{stem}_scale", floats.convert(pair.scale))
         zero = constant(f"{stem}_zero_point", np.zeros(pair.scale.shape, FORMATS[pair.precision].dtype))

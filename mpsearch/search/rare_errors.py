@@ -16,7 +16,7 @@ from mpsearch.backends.protocol import Engine
 from mpsearch.data.padding import Padding
 from mpsearch.model.inputs import input_specs
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.measurement import Point, Scores
+from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
 from mpsearch.search.meters import Meter
@@ -43,7 +43,8 @@ def look_for_rare_errors(setup: Setup, worker: Worker, meter: Meter, point: Poin
     if not (can_copy and any(floors.values()) and point.assignment.precisions and point.qualifies(problem.goals)):
         return None
     findings = worker.study.findings(problem.move.target)
-    count = _copies_to_try(problem, point.measurement.scores, bool(findings and findings.has_rounding_faults))
+    amplifies = bool(findings and findings.has_rounding_faults and not problem.move.quantizes)
+    count = _copies_to_try(problem, point, amplifies)
     if (first := next(copies := islice(_shifted_copies(setup), count), None)) is None:
         return None
     worker.progress.stage("Shifted samples", count)
@@ -59,12 +60,14 @@ def look_for_rare_errors(setup: Setup, worker: Worker, meter: Meter, point: Poin
     return RareErrors(copies=len(rows), failed=failed, lowest=min(min(row.values()) for row in rows))
 
 
-def _copies_to_try(problem: Problem, scores: Scores, has_rounding_faults: bool) -> int:
+def _copies_to_try(problem: Problem, point: Point, has_rounding_faults: bool) -> int:
     """Returns how many copies are worth their time. A model that may amplify rounding gets many more."""
+    scores, count = point.measurement.scores, min(problem.runs_in(_USUAL_SECONDS) // 2, _MOST_COPIES)
+    if point.assignment.quantized.any() and not has_rounding_faults:
+        return max(count, _LEAST_COPIES)  # Its margin is wide for clipping, which says nothing of rare errors.
     uneven = any(1 - item.cautious > _WIDE_MARGIN * (1 - item.similarity) > 0 for item in scores.outputs.values())
     if has_rounding_faults or uneven:
         return int(np.clip(problem.runs_in(_SECONDS_IN_DOUBT) // 2, _LEAST_COPIES, _MOST_COPIES))
-    count = min(problem.runs_in(_USUAL_SECONDS) // 2, _MOST_COPIES)
     return count if count >= _LEAST_COPIES else 0
 
 

@@ -44,7 +44,7 @@ from mpsearch.records.manifest import BuildSettings, Scale
 from mpsearch.records.measurement import Measurement, Origin, Scores, Timing
 from mpsearch.records.options import Accumulate, Options
 from mpsearch.records.reasons import Cause, Reason
-from mpsearch.records.signature import Outputs, Variant
+from mpsearch.records.signature import Outputs, Sample, Variant
 from mpsearch.records.study import Rescaling
 from mpsearch.rewrite.exponents import replay
 from mpsearch.search.calibration import given_ranges, require_same_at_raised_opset, scales_for
@@ -214,7 +214,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         if calibrator.seen and (holdout := samples.holdout):
             progress.stage("Calibrating", holdout.calibrating)
             loud = run_calibration(
-                observer.run, holdout.calibration(), calibrator.observe, reference, feedback, options.headroom, progress
+                observer, holdout.calibration(), calibrator.observe, reference, feedback, options.headroom, progress
             )
         progress.stage("Derived samples")
         seen = observer.observe(reference, inputs.comparer, samples.profiles, pad=True, also=loud)
@@ -297,6 +297,8 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     prices = seconds if options.objective == "qps" else share_prices(seconds.lowering, work)
     move = Move.of(model.all_fp32(), first := options.precisions[1], always_wide(model, first, options.accumulate))
     goals, calls = seen.comparer.goals, max(seen.reference.calls.values(), default=1)
+    # 8 bits pay at large batches, and so their QPS is often taken at shapes far beyond the samples'.
+    size = _relative_size(seen.reference.samples[: seen.reference.given], inputs.samples.timing) if model.scales else 1
     held |= {node.position: Cause.BEHIND_PLUGIN() for node in model.nodes if node.lock == Cause.BEHIND_PLUGIN()}
     problem = Problem(
         model,
@@ -311,11 +313,18 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
         where_shapes_allow(model, work, first),
         calls,
         survey.near_decisions,
+        size,
     )
     earlier: list[tuple[Assignment, Origin]] = [(assignment, "manifest") for assignment in survey.seeds]
     return Setup(
         survey, inputs, problem, seen.comparer, seconds, kernels, seen.reference, unseen, screen, earlier, warnings
     )
+
+
+def _relative_size(samples: Sequence[Sample], timing: Sample) -> float:
+    """Returns the largest sample's number of values, as a share of those in the sample that is timed."""
+    *sizes, timed = (sum(array.size for array in sample.values()) for sample in (*samples, timing))
+    return min(max(sizes) / (timed or 1), 1)
 
 
 def _objection_to_tf32(scorer: EmulatedScorer, decided: Collection[int]) -> str | None:

@@ -1,20 +1,27 @@
 """Runs the FP32 model on the samples that set the scales, one at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from mpsearch.analysis.feedback import Feedback
+from mpsearch.analysis.observation import Observer
 from mpsearch.analysis.reference import Reference, Run, run_checked
+from mpsearch.data.padding import Padding
+from mpsearch.model.inputs import input_specs
 from mpsearch.model.magnitudes import peak
+from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FORMATS, FP16
 from mpsearch.records.signature import Outputs, Sample, Variant
 from mpsearch.system.progress import Progress
 
 _MOST_LOUD = 4
 _LOUDER = 1.01
+_PADDED_SAMPLES = 4
+"""So many samples are also padded in other ways, since the model must take such inputs too."""
 
 
 def run_calibration(
-    run: Run,
+    observer: Observer,
     samples: Iterable[Sample],
     observe: Callable[[Outputs], None],
     reference: Reference,
@@ -25,7 +32,11 @@ def run_calibration(
     """Returns the few samples that come nearer to FP16's overflow than any of `reference`, which must test them too."""
     bars = {name: max(top.magnitude, FORMATS[FP16].largest / headroom) for name, top in reference.peaks.items()}
     loud: list[tuple[int, float, Variant]] = []
+    run, padding = observer.run, Padding(input_specs(observer.model), reference.samples[: reference.given])
     for number, start in enumerate(samples):
+        for variant in padding.variants(start) if number < _PADDED_SAMPLES and not feedback else ():
+            with suppress(CandidateError):
+                observe({**variant.sample, **run(variant.sample)} if variant.kind == "padding" else {})
         for sample, tensors in _calls(run, start, feedback, f"calibration sample {number}"):
             observe(tensors)
             ratios = [x for name in bars.keys() & tensors.keys() if (x := peak(tensors[name]) / bars[name]) > _LOUDER]

@@ -12,7 +12,7 @@ from mpsearch.analysis.calibration.smoothing import smooth
 from mpsearch.analysis.calibration.statistics import Statistics
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.own_pairs import WeightScale
-from mpsearch.model.placement import calibrated_reads, channel_axis, scale_families, smoothing_axis
+from mpsearch.model.placement import calibrated_reads, channel_axis, input_channel_axis, scale_families, smoothing_axis
 from mpsearch.records.formats import FORMATS, INT8, Precision
 from mpsearch.records.manifest import Scale, ScaleMethod
 from mpsearch.records.options import CalibrationMethod
@@ -36,9 +36,10 @@ class Calibrator:
 
     def __init__(self, model: Model, precisions: Sequence[Precision]) -> None:
         self._model, self._reads = model, {p: list(calibrated_reads(model, p)) for p in precisions}
-        smoothable = {node.reads[0] for node, _ in self._reads.get(INT8, ()) if smoothing_axis(model, node) is not None}
+        smoothable = (node for node, _ in self._reads.get(INT8, ()) if smoothing_axis(model, node) is not None)
+        axes = {node.reads[0]: input_channel_axis(node) for node in smoothable}
         names = dict.fromkeys(node.reads[slot] for reads in self._reads.values() for node, slot in reads)
-        self.seen = {name: Statistics(name in smoothable) for name in names}
+        self.seen = {name: Statistics(axes.get(name)) for name in names}
 
     def observe(self, tensors: Outputs) -> None:
         for name in self.seen.keys() & tensors.keys():
@@ -91,7 +92,8 @@ class Calibrator:
     ) -> Iterator[Scale]:
         model, seen, largest = self._model, self.seen[name], FORMATS[precision].largest
         error, smoothing = squared_error(seen, precision, limit), None
-        axes = {node: axis for node, slot in reads if not slot and (axis := smoothing_axis(model, node)) is not None}
+        readers = (node for node, slot in reads if not slot and input_channel_axis(node) == seen.channel_axis)
+        axes = {node: axis for node in readers if (axis := smoothing_axis(model, node)) is not None}
         if smooths and precision is INT8:
             weights = [np.moveaxis(model.constants[node.reads[1]], axis, 0) for node, axis in axes.items()]
             smoothing = smooth(seen, weights, error)
@@ -110,7 +112,7 @@ class Calibrator:
                 error=relative(error),
                 spread=float(f"{seen.spread:.3g}"),
             )
-            if smoothing and node in axes:
+            if smoothing and node in axes and not slot:
                 changes = {"scale": _as_fp32(smoothing.limit / largest), "error": relative(smoothing.squared_error)}
                 factors = tuple(smoothing.factors.tolist())
                 yield plain.model_copy(update=changes | {"smoothing": factors, "unsmoothed": plain.scale})

@@ -16,11 +16,11 @@ _MOST_COUNTED = 1 << 16
 
 
 class Statistics:
-    def __init__(self, by_channel: bool) -> None:
-        """`by_channel` also keeps the peak and the mean square at each place on the last axis."""
+    def __init__(self, channel_axis: int | None = None) -> None:
+        """With an axis, it also keeps the peak and the mean square of each channel."""
         self.peak, self.finite = 0.0, True
         self.channel_peaks: Array | None = None
-        self._counts, self._by_channel = np.zeros(_BINS), by_channel
+        self._counts, self.channel_axis = np.zeros(_BINS), channel_axis
         self._channel_squares: Array | float = 0.0
         self._rows = 0
         self._log_peaks = np.zeros(3)
@@ -41,12 +41,13 @@ class Statistics:
         counted = np.abs(values.ravel()[int(self._log_peaks[0]) % stride :: stride])
         self._counts += stride * np.bincount(counted.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
         self._counts[np.float32(top).view(np.uint32) >> _DROPPED_BITS] += stride > 1
-        if self._by_channel:
-            rows = values.reshape(-1, values.shape[-1])
-            peaks = np.abs(rows).max(axis=0)
+        if self.channel_axis is not None:
+            axis = self.channel_axis % values.ndim
+            blocks = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
+            peaks = np.maximum(blocks.max(axis=(0, 2)), -blocks.min(axis=(0, 2)))
             self.channel_peaks = peaks if self.channel_peaks is None else np.maximum(self.channel_peaks, peaks)
-            self._channel_squares += np.einsum("ij,ij->j", rows, rows, dtype=float)
-            self._rows += len(rows)
+            self._channel_squares += np.einsum("ijk,ijk->j", blocks, blocks, dtype=float)
+            self._rows += values.size // len(peaks)
 
     @property
     def histogram(self) -> tuple[Floats, Floats]:

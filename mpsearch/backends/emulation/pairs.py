@@ -94,7 +94,7 @@ class PairGates:
 
         scale = step("Gather", self._scales, index)
         if pair.smoothing:
-            source = step("Mul", source, self._constant(pair.smoothing))
+            source = step("Mul", source, self._constant(pair.factors))
         if pair.precision is INT8:
             zero = self._constant(0, np.int8)
             codes = step("QuantizeLinear", source, scale, zero, domain=_RUNTIME_DOMAIN)
