@@ -10,6 +10,7 @@ import numpy as np
 from mpsearch.analysis.accumulators import fewest_wide, overflow_reasons, widenings
 from mpsearch.analysis.bisection import descend
 from mpsearch.analysis.groups import connected_parts
+from mpsearch.analysis.knapsack import Knapsack
 from mpsearch.analysis.near_misses import retreats
 from mpsearch.analysis.noise import Attempt, NoiseModel, noise_above, noise_budget
 from mpsearch.analysis.problem import Problem
@@ -31,7 +32,7 @@ _LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
 _AMPLE_LOAD = 0.5
 """Of the many sets that bisection tries, one that uses more of the allowed error may have passed by luck."""
-_BROKEN = 0.5
+_FEWEST_CONDITIONS = 4
 _NEGLIGIBLE_NOISE = 0.1
 """Accumulators that add under this share of the answer's noise are narrowed even so."""
 
@@ -120,25 +121,30 @@ class Localizer:
         with suppress(OutOfTimeError):
             if (fastest := self._trimmed(allowed)).any():
                 self._progress.stage(self._move.target.name, (probes := self._budget(10, 2, 24, 240)) + 1)
-                self._choose_screen(fastest)
-                if not self._attempt(fastest):
-                    self._learned.survey(fastest, self._allowed_noise, probes)
+                self._screen.choose(self._move.apply(fastest))
+                if not self._attempt(fastest) and not self._fill_knapsack(fastest):
+                    self._learned.explore(fastest, (), self._allowed_noise, probes)
                     self._find_fastest(allowed)
             complete = True
         return self._findings(allowed, [], complete)
 
-    def _choose_screen(self, fastest: Mask) -> None:
-        """A derived sample is often the hardest, since it has values that calibration did not see.
+    def _fill_knapsack(self, nodes: Mask) -> bool:
+        """Returns False at once if it would take too long to try each node by itself."""
+        count, steps = int(nodes.sum()), self._budget(20, 10, 12, 32)
+        if (conditions := self._budget(25, count, 0, 8)) < _FEWEST_CONDITIONS:
+            return False
+        self._progress.stage(f"{self._move.target.name} layer by layer", conditions * count + steps)
 
-        Which one that is shows only under an assignment that does not break them all.
-        """
-        problem, noise = self._problem, self._learned.noise
-        ladder = make_ladder(problem.cost, noise, fastest, problem.forced, problem.groups, noise.predict(fastest))
-        halfway = (problem.cost.total(problem.forced) + problem.cost.total(fastest)) / 2
-        self._screen.choose(self._move.apply(fastest))
-        if self._scorer.on(self._move.apply(fastest), self._screen.samples).similarity < _BROKEN:
-            fastest = next(rung.moved for rung in ladder if rung.cost <= halfway)
-        self._screen.choose(self._move.apply(fastest), with_variants=True)
+        def attempt(moved: Mask) -> float:
+            self._attempt(moved)
+            return self._attempts[-1].load
+
+        knapsack = Knapsack(self._problem, self._screen, nodes, conditions, self._progress)
+        knapsack.fill(attempt, self._allowed_noise, steps)
+        for position in np.flatnonzero(nodes).tolist():
+            self._learned.observe(self._problem.model.mask([position]), knapsack.noise_by_node[position])
+        self._learned.refit()
+        return True
 
     def resume(self, earlier: Findings) -> Findings:
         """Goes on from stored findings. For other floors than theirs, it looks for the answer again."""

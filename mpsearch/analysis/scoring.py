@@ -237,12 +237,8 @@ class Screen:
         """The hardest comes first."""
         return tuple(self._samples)
 
-    def choose(self, assignment: Assignment, with_variants: bool = False) -> None:
-        """With variants, the hardest of those that are quick to run joins the hardest of the user's samples."""
-        hardest = self.scorer.hardest_first(assignment, range(self._reference.given))[:_FIRST_SIZE]
-        quick = [index for index, item in self._reference.variants.items() if with_variants and not item.seconds]
-        variants = self.scorer.hardest_first(assignment, quick)[:1]
-        self._samples = self.scorer.hardest_first(assignment, [*hardest[: _FIRST_SIZE - len(variants)], *variants])
+    def choose(self, assignment: Assignment) -> None:
+        self._samples = self.scorer.hardest_first(assignment, range(self._reference.given))[:_FIRST_SIZE]
 
     def resume(self, findings: Findings) -> None:
         self._samples = list(findings.screen)

@@ -44,14 +44,6 @@ class Sensitivity:
     def refit(self, sweeps: int = 30) -> None:
         self.noise = self.noise.fit(self.observations, sweeps)
 
-    def survey(self, allowed: Mask, allowed_noise: float, budget: int) -> None:
-        """Probes each node by itself if the budget has room for that, as it may for the few nodes of an 8-bit move."""
-        if len(positions := np.flatnonzero(allowed & self.problem.free)) > budget:
-            return self.explore(allowed, (), allowed_noise, budget)
-        for position in positions:
-            self._probe(np.array([position]))
-        return self.refit()
-
     def explore(self, allowed: Mask, suspects: Iterable[int], allowed_noise: float, budget: int) -> None:
         """Spends up to `budget` probes: on blocks, op types and `suspects` first, then on halves."""
         problem, last = self.problem, len(self.observations) + budget

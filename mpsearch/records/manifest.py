@@ -99,7 +99,7 @@ class Scaling(Record):
 
 
 Step = Annotated[float, Field(ge=1e-30, le=1e30, strict=True)]
-ScaleMethod = Literal["entropy", "percentile", "max", "cache", "model"]
+ScaleMethod = Literal["entropy", "percentile", "max", "fit", "cache", "model"]
 
 
 class Scale(Record):

@@ -45,10 +45,10 @@ METHODS: dict[ScaleMethod, Callable[[Statistics], float]] = {
 }
 
 
-def squared_error(seen: Statistics, precision: Precision, limit: float) -> float:
-    """Returns the mean square of what rounding and clipping change in a tensor that has this range."""
+def squared_error(seen: Statistics, precision: Precision, limit: float, louder: float = 1.0) -> float:
+    """Returns the mean square of what rounding and clipping change, if values may be `louder` by this factor."""
     form, (magnitudes, shares) = FORMATS[precision], seen.histogram
-    scale = limit / form.largest
+    scale, magnitudes = limit / form.largest, magnitudes * louder
     # The histogram is too coarse to show where in its step a value lies, so each is taken to lie anywhere.
     steps = scale
     if precision is not INT8:
@@ -66,4 +66,4 @@ def choose_range(
     if precision is not INT8:
         return "max", seen.peak * headroom
     ranges = ((name, find(seen)) for name, find in METHODS.items())
-    return min(ranges, key=lambda item: squared_error(seen, precision, item[1]))
+    return min(ranges, key=lambda item: squared_error(seen, precision, item[1], min(seen.spread, headroom)))

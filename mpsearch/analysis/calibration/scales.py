@@ -10,10 +10,11 @@ import numpy as np
 from mpsearch.analysis.calibration.methods import choose_range, squared_error
 from mpsearch.analysis.calibration.smoothing import smooth
 from mpsearch.analysis.calibration.statistics import Statistics
+from mpsearch.analysis.calibration.weights import fitted_scales
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.own_pairs import WeightScale
 from mpsearch.model.placement import calibrated_reads, channel_axis, input_channel_axis, scale_families, smoothing_axis
-from mpsearch.records.formats import FORMATS, INT8, Precision
+from mpsearch.records.formats import FORMATS, FP8, INT8, Precision
 from mpsearch.records.manifest import Scale, ScaleMethod
 from mpsearch.records.options import CalibrationMethod
 from mpsearch.records.signature import Outputs
@@ -36,7 +37,7 @@ class Calibrator:
 
     def __init__(self, model: Model, precisions: Sequence[Precision]) -> None:
         self._model, self._reads = model, {p: list(calibrated_reads(model, p)) for p in precisions}
-        smoothable = (node for node, _ in self._reads.get(INT8, ()) if smoothing_axis(model, node) is not None)
+        smoothable = (n for reads in self._reads.values() for n, _ in reads if smoothing_axis(model, n) is not None)
         axes = {node.reads[0]: input_channel_axis(node) for node in smoothable}
         names = dict.fromkeys(node.reads[slot] for reads in self._reads.values() for node, slot in reads)
         self.seen = {name: Statistics(axes.get(name)) for name in names}
@@ -118,6 +119,10 @@ class Calibrator:
                 yield plain.model_copy(update=changes | {"smoothing": factors, "unsmoothed": plain.scale})
             else:
                 yield plain
+            if smooths and precision is FP8 and node in axes and not slot and seen.sketch is not None:
+                weight = np.moveaxis(model.constants[node.reads[1]], axes[node], 0)
+                steps = tuple(map(_as_fp32, fitted_scales(weight, seen.sketch / seen.peak)))
+                yield Scale(layer=node.name, slot=1, tensor=node.reads[1], precision=FP8, scale=steps, method="fit")
 
     def _of_weights(self, nodes: Mapping[Node, None], precision: Precision, given: GivenRanges) -> Iterator[Scale]:
         for node in nodes:

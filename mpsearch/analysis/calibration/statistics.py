@@ -13,6 +13,7 @@ _CENTRES = ((2 * np.arange(_BINS, dtype=np.uint32) + 1) << _DROPPED_BITS - 1).vi
 _CENTRES[0] = 0
 _MOST_COUNTED = 1 << 16
 """Of a larger tensor, about so many evenly spaced values of each sample are counted, and its peak."""
+_SKETCH_ROWS = 128
 
 
 class Statistics:
@@ -22,7 +23,9 @@ class Statistics:
         self.channel_peaks: Array | None = None
         self._counts, self.channel_axis = np.zeros(_BINS), channel_axis
         self._channel_squares: Array | float = 0.0
-        self._rows = 0
+        self._rows, self._rng = 0, np.random.default_rng(0)
+        self.sketch: Array | None = None
+        """With channels last, a few random sums of all rows. It has their second moments, up to chance."""
         self._log_peaks = np.zeros(3)
         """The count, the sum and the sum of squares of the logarithms of the samples' peaks."""
 
@@ -48,6 +51,10 @@ class Statistics:
             self.channel_peaks = peaks if self.channel_peaks is None else np.maximum(self.channel_peaks, peaks)
             self._channel_squares += np.einsum("ijk,ijk->j", blocks, blocks, dtype=float)
             self._rows += values.size // len(peaks)
+        if self.channel_axis == -1:
+            rows = values.reshape(-1, values.shape[-1])
+            sums = self._rng.standard_normal((_SKETCH_ROWS, len(rows)), np.float32) @ rows
+            self.sketch = sums if self.sketch is None else self.sketch + sums
 
     @property
     def histogram(self) -> tuple[Floats, Floats]:
