@@ -60,7 +60,7 @@ class Knapsack:
             trust, noises = max(1 / (step + 1), 0.3), {key: self._noise(key, moved) for key in self._rows}
             for key, noise in noises.items():
                 expected = self._factors[key] * self._rows[key] @ moved
-                self._factors[key] *= np.clip(noise / (expected + 1e-30), 0.25, 4) ** trust
+                self._factors[key] *= float(np.clip(noise / (expected + 1e-30), 0.25, 4)) ** trust
             at_floor = max(noises.values()) * (_AIMED_LOAD / max(load, 1e-3)) ** 2
             budget *= np.clip(at_floor / budget, 0.1, 10) ** trust
 

@@ -4,6 +4,7 @@ export    the real models and their samples, into studies/models
 peers     accuracy, FP16 share and estimated QPS, beside AutoCast, onnxconverter-common and plain FP16
 emulation the error of emulated winners on lavapipe, beside the emulated one
 rescaling the search with and without --rescale, and its winners on lavapipe
+quantization  INT8 and FP8, beside ModelOpt's quantize and NNCF's accuracy control
 examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
 timings   the cost model against a CSV file of TensorRT latencies: give its path in place of a model
 splits    wav2vec2 on short clips, with three splits of its samples
@@ -26,6 +27,7 @@ JOBS = (
     "peers",
     "emulation",
     "rescaling",
+    "quantization",
     "examples",
     "timings",
     "splits",
@@ -35,7 +37,7 @@ JOBS = (
     "workers",
 )
 parser.add_argument("job", choices=JOBS)
-parser.add_argument("names", nargs="*", metavar="MODEL", help=f"for the first five jobs; default: {', '.join(NAMES)}")
+parser.add_argument("names", nargs="*", metavar="MODEL", help=f"for the first six jobs; default: {', '.join(NAMES)}")
 arguments = parser.parse_args()
 sys.path.append(str(ROOT))  # for the test suite's model generators
 job = None if arguments.job == "export" else importlib.import_module(arguments.job)
@@ -49,7 +51,7 @@ if unknown := set(arguments.names) - known:
 if arguments.job == "export":
     for name in arguments.names or NAMES:
         print(exported(name))
-elif arguments.job in ("peers", "emulation", "rescaling", "examples"):
+elif arguments.job in ("peers", "emulation", "rescaling", "quantization", "examples"):
     job.main(arguments.names)
 else:
     job.main()

@@ -1,0 +1,64 @@
+"""INT8 and FP8 at a floor of 0.9, beside ModelOpt's `quantize` and NNCF's accuracy control."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+from convert import QUANTIZERS
+from environments import ROOT, RUNS, exported, mpsearch, peer, timed
+from scoring import Scorer, element_types, round_honestly, run_all
+
+from mpsearch import Manifest
+
+MODELS = ("resnet-50-64", "minilm-64")
+FORMATS = {"resnet-50-64": ("int8",), "minilm-64": ("int8", "fp8")}
+FLOOR = 0.9
+PEER_SECONDS = 1200
+
+
+def judged(scorer: Scorer, path: Path) -> str:
+    """The share of the multiply-adds whose factors both come out of a pair, and the error on the unseen samples."""
+    model = onnx.load(path)
+    paired = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    for node in model.graph.node:
+        if node.op_type in ("Reshape", "Transpose") and node.input[0] in paired:
+            paired.add(node.output[0])
+    names = {node.name for node in model.graph.node if paired.issuperset(node.input[:2])}
+    share = scorer.work.shares(scorer.model.mask(n.position for n in scorer.model.nodes if n.name in names))
+    round_honestly(model, element_types(model))
+    error = max(
+        np.linalg.norm(got - want) / np.linalg.norm(want)
+        for expected, actual in zip(scorer.expected, run_all(model, scorer.unseen), strict=True)
+        for want, got in zip(expected, actual, strict=True)
+    )
+    return f"{share.multiply_adds:.1%} | {error:.2g}" + " (fails)" * (not error <= 1 - FLOOR)
+
+
+def search(name: str, precisions: str) -> tuple[Path, float]:
+    """The search is timed as the peers are, with no build. `select` then adds the build check."""
+    shutil.rmtree(out := RUNS / name / precisions.rpartition(",")[2], ignore_errors=True)
+    flags = ["--config", ROOT / "studies" / f"{name}.toml", "--precisions", precisions, "--out", out]
+    seconds = timed(mpsearch("optimize", *flags, "--no-build-check"), out.with_suffix(".log"))[1]
+    timed(mpsearch("select", out), out.with_suffix(".build.log"))
+    return out, seconds
+
+
+def main(names: list[str]) -> None:
+    for name in names or MODELS:
+        scorer = Scorer(exported(name))
+        print(f"\n### {name}\n\n| Tool | 8-bit multiply-adds | Error | Estimated QPS | Builds | Seconds |")
+        print("|---|--:|--:|--:|---|--:|")
+        for precisions in ("fp32,fp16", *(f"fp32,fp16,{item}" for item in FORMATS[name])):
+            out, seconds = search(name, precisions)
+            result = Manifest.load(out / "manifest.json").result
+            figures = f"{judged(scorer, out / 'mixed.onnx')} | {result.qps:,.1f} | {result.built}"
+            print(f"| mpsearch, {precisions} | {figures} | {seconds:.0f} |", flush=True)
+        for tool in (tool for tool in QUANTIZERS if "fp8" not in tool or "fp8" in FORMATS[name]):
+            path, record = RUNS / name / f"{tool}.onnx", RUNS / name / f"{tool}.json"
+            if not record.exists():
+                outcome = timed(peer(tool, exported(name), path), path.with_suffix(".log"), PEER_SECONDS)
+                record.write_text(json.dumps(outcome))
+            figures = judged(scorer, path) if path.exists() else "no file |"
+            print(f"| {tool} | {figures} | | | {json.loads(record.read_text())[1]:.0f} |", flush=True)
