@@ -25,6 +25,10 @@ class Engine(Protocol):
     def time(self, sample: Sample) -> Timing | None:
         """Measures its speed. Returns None if it runs on no device."""
 
+    @property
+    def layers(self) -> str | None:
+        """What TensorRT's inspector says of it, as JSON. Other backends have None."""
+
     def close(self) -> None: ...
 
 

@@ -25,7 +25,9 @@ def debug(
     ] = "quick",
     find_all: Annotated[bool, flag(SEARCH, "Go on past the first fault.", None, "--all")] = False,
     manifest: Annotated[Path | None, flag(SEARCH, "Debug this assignment, not all-FP16.", "FILE")] = None,
-    precision: Annotated[str, flag(SEARCH, "Default: fp16. fp32 debugs the engine itself.", "P")] = "fp16",
+    precision: Annotated[
+        str, flag(SEARCH, "fp16 (default), bf16, int8 or fp8. fp32 debugs the engine itself.", "P")
+    ] = "fp16",
     accumulate: Annotated[str | None, flag(SEARCH, "fp32 gives every layer an FP32 accumulator.", "A")] = None,
     rescale: flags.Rescale = None,
     calibration: flags.Calibration = None,

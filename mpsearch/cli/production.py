@@ -18,6 +18,7 @@ class Format(StrEnum):
     TRTEXEC = "trtexec"
     TRTEXEC_WEAK = "trtexec-weak"
     CSV = "csv"
+    CALIBRATION_CACHE = "calibration-cache"
 
 
 def _shapes(which: str) -> Any:
@@ -115,13 +116,16 @@ def verify(
 
 def export(
     manifest: flags.ManifestFile,
-    kind: Annotated[Format, typer.Option("--format", help="trtexec, trtexec-weak (8.4 to 10.x) or csv.", metavar="F")],
+    kind: Annotated[
+        Format,
+        typer.Option("--format", help="trtexec, trtexec-weak (8.4 to 10.x), csv or calibration-cache.", metavar="F"),
+    ],
     onnx: Annotated[
         str | None,
         typer.Option(help="The path to give trtexec. Default: mixed.onnx, or the original's name.", metavar="FILE"),
     ] = None,
 ) -> None:
-    """Print a manifest as trtexec arguments or as a table of layers."""
+    """Print a manifest as trtexec arguments, a table of layers or a calibration cache."""
     with terminal() as screen:
         from mpsearch.export import trtexec
         from mpsearch.export.manifest import Manifest
@@ -130,6 +134,10 @@ def export(
         loaded = Manifest.load(manifest)
         if kind is Format.CSV:
             screen.write(to_csv(layer_rows(loaded)))
+            return
+        if kind is Format.CALIBRATION_CACHE:
+            screen.write(trtexec.calibration_cache(loaded))
+            screen.note(f"Warning: {trtexec.CACHE_IS_UNCHECKED}", "yellow")
             return
         if kind is Format.TRTEXEC:
             arguments = trtexec.strongly_typed(loaded, onnx or str(manifest.with_name("mixed.onnx")))

@@ -7,7 +7,7 @@ import typer
 from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
 from mpsearch.cost.estimates import trust_against_target
 from mpsearch.records.errors import some
-from mpsearch.records.formats import label
+from mpsearch.records.formats import FLOATS, label, quantized_among
 from mpsearch.workspace.publish import SearchResult
 
 _MOST_POINTS = 8
@@ -67,10 +67,12 @@ def _show_front(screen: Terminal, result: SearchResult) -> None:
     front = result.front["trial"].tolist()
     thinned = front[:: -(-len(front) // _MOST_POINTS)]
     shown = trials[trials["trial"].isin(thinned) | trials["chosen"] | trials["origin"].isin(baselines)]
-    formats = "+".join(precision.name for precision in outcome.format_shares)
+    quantized = quantized_among(outcome.format_shares)
+    formats = "narrow" if quantized else "+".join(precision.name for precision in outcome.format_shares)
     table = make_table(
         ">trial", f">QPS\n{outcome.qps_source}", f">similarity\n{outcome.similarity_source}",
-        f">{formats}\nmult-adds", f">{formats}\nactivations", ">FP32\nlayers", "",
+        f">{formats}\nmult-adds", f">{formats}\nactivations", *(f">{p.name}\nmult-adds" for p in quantized),
+        ">FP32\nlayers", "",
     )  # fmt: skip
     for row in shown.sort_values(speed, ascending=False).to_dict("records"):
         notes = [baselines.get(row["origin"]), "chosen" * row["chosen"]]
@@ -82,6 +84,7 @@ def _show_front(screen: Terminal, result: SearchResult) -> None:
             f"{row['similarity']:.6f}",
             f"{row['fp16_mac_share']:.1%}",
             f"{row['fp16_activation_share']:.1%}",
+            *(f"{row[f'{precision}_mac_share']:.1%}" for precision in quantized),
             str(row["fp32_layers"]),
             ", ".join(filter(None, notes)),
             style="bold green" if row["chosen"] else "",
@@ -103,7 +106,7 @@ def _show_fp32(screen: Terminal, result: SearchResult) -> None:
         screen.say(f"    {pattern.reason}", style="dim")
     if len(patterns) > _MOST_PATTERNS:
         screen.say(f"  and {len(patterns) - _MOST_PATTERNS} more patterns, which the manifest lists.")
-    formats = label(*result.manifest.result.format_shares)
+    formats = label(*(precision for precision in result.manifest.result.format_shares if precision in FLOATS))
     if clamped := result.manifest.saturated_constants:
         screen.say(f"Clamped to the {formats} range: {some(clamped, 3)}.")
     if tiny := result.manifest.underflowing_constants:

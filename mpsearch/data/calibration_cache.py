@@ -3,10 +3,12 @@
 import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from mpsearch.records.errors import InputError
+from mpsearch.records.formats import FORMATS, INT8
+from mpsearch.records.manifest import Scale
 from mpsearch.system.files import read_text
 
 _HEADER = "TRT-8601-EntropyCalibration2"
@@ -29,5 +31,13 @@ def read_cache(path: Path) -> dict[str, float]:
     return {name: scale for name, scale in scales.items() if 0 < scale < math.inf}
 
 
-def to_cache(scales: Mapping[str, float]) -> str:
-    return "".join([f"{_HEADER}\n", *(f"{name}: {struct.pack('>f', x).hex()}\n" for name, x in scales.items())])
+def to_cache(scales: Iterable[Scale]) -> str:
+    """A cache has one range for a tensor, as an INT8 scale. It has no smoothing, and no scales of weights."""
+    steps = {
+        item.tensor: item.scale * FORMATS[item.precision].largest / FORMATS[INT8].largest
+        for item in map(Scale.without_smoothing, scales)
+        if not isinstance(item.scale, tuple)
+    }
+    if broken := [name for name in steps if name != name.strip() or "\n" in name]:
+        raise InputError(f"A calibration cache cannot hold the name {broken[0]!r}. Rename that tensor.")
+    return "".join([f"{_HEADER}\n", *(f"{name}: {struct.pack('>f', x).hex()}\n" for name, x in steps.items())])

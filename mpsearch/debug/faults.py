@@ -12,6 +12,7 @@ from mpsearch.analysis.reference import inner_tensors
 from mpsearch.analysis.sensitivity import find_underflows, underflow_limit
 from mpsearch.debug.comparator import CaseResult, Comparator
 from mpsearch.debug.locate import Located, Locator
+from mpsearch.debug.pairs import Harm, worst_pair
 from mpsearch.model.magnitudes import peak
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FORMATS, FP16, Mask, Precision, is_float, label
@@ -60,6 +61,11 @@ def diagnose(comparator: Comparator, located: Located, assignment: Assignment, t
         )
     size = len(model.nodes)
     culprits = narrow & ~descend(passes, model.mask(), narrow, np.arange(size), np.ones(size), _MOST_STEPS)
+    if (paired := culprits & assignment.quantized).any():
+        if not comparator.attempt(located.case, assignment.unquantized).fails:
+            return _of_pairs(paired, worst_pair(model, assignment.only(paired), tensors), effect)
+        return diagnose(comparator, located, assignment.unquantized, tensors)
+    assignment = assignment.only(~assignment.quantized)
     if (sums := culprits & model.can_widen & ~assignment.wide).any():
         widened = assignment.with_wide(assignment.wide | sums)
         if not comparator.attempt(located.case, widened).fails:
@@ -69,6 +75,13 @@ def diagnose(comparator: Comparator, located: Located, assignment: Assignment, t
     return _of_range(comparator, culprits, touched, assignment, precision, tensors, effect) or _of_rounding(
         comparator, located, culprits, touched, precision, tensors, effect
     )
+
+
+def _of_pairs(nodes: Mask, harm: Harm, effect: str) -> Diagnosis:
+    text, advice = f"{harm}: {effect}.", "Keep these nodes in a float format, as `mpsearch optimize` does"
+    if harm.clips:
+        return Diagnosis("overflow", nodes, text, f"{advice}, or calibrate on more samples like this one.")
+    return Diagnosis("rounding", nodes, text, f"{advice}, or lower the floor.")
 
 
 def _of_accumulators(sums: Mask, outcome: CaseResult, effect: str) -> Diagnosis:

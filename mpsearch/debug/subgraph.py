@@ -5,7 +5,7 @@ the types of sequences. onnx-ir's `extract` would need a copy of the whole model
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -15,8 +15,9 @@ from onnx import helper, numpy_helper
 
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.load import assemble
+from mpsearch.model.placement import still_fitting
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import Array
+from mpsearch.records.formats import Array, quantized_among
 from mpsearch.records.signature import Outputs, Sample
 
 _MOST_SHAPE_VALUES = 8
@@ -35,6 +36,8 @@ class Case:
         )
         wide = {whole.nodes[position].name for position in np.flatnonzero(assignment.wide)}
         own = Assignment(bytes(codes), assignment.saturate).only(self.model.flexible)
+        for precision in quantized_among(own.precisions):
+            own = own.only(~own.where(precision) | self.model.supporting(precision))
         return own.with_wide(self.model.mask(node.position for node in self.model.nodes if node.name in wide))
 
 
@@ -92,4 +95,6 @@ class Cutter:
 
         graph = helper.make_graph(nodes, "fault", [*map(declare, inputs)], [*map(declare, outputs)], initializers)
         proto = helper.make_model(graph, opset_imports=model.proto.opset_import, ir_version=model.proto.ir_version)
-        return Case(assemble(proto, model.constants, model.files), inputs, {name: tensors[name] for name in outputs})
+        part = assemble(proto, model.constants, model.files)
+        part = replace(part, scales=tuple(still_fitting(part, model.scales)))
+        return Case(part, inputs, {name: tensors[name] for name in outputs})

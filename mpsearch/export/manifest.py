@@ -191,7 +191,7 @@ def write_model(model: Model, manifest: Manifest, path: Path) -> None:
     if unlisted := [name for name in model.saturated(assignment) if name not in listed]:
         log.warning(
             "Outside the %s range, and not in the manifest: %s. Run `mpsearch verify`.",
-            label(*assignment.precisions),
+            label(*assignment.unquantized.precisions),
             some(unlisted),
         )
     reasons = {layer.name: layer.reason for layer in manifest.layers if layer.precision is FP32 and layer.reason}

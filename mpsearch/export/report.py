@@ -15,10 +15,10 @@ from mpsearch.export.manifest import Manifest
 from mpsearch.export.tables import furthest_first, trial_rows
 from mpsearch.export.verdict import goals_in_words, metric_of
 from mpsearch.model.graph import Model
-from mpsearch.records.formats import Mask, label
+from mpsearch.records.formats import Mask, label, quantized_among
 from mpsearch.records.measurement import Choice, Point, Scores
 from mpsearch.records.reasons import Reason
-from mpsearch.records.study import Profile, Request
+from mpsearch.records.study import Description, Profile, Request
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ def render_report(
     choice: Choice,
     points: Sequence[Point],
     request: Request,
-    profile: Profile,
+    study: Description,
     conclusion: Conclusion,
 ) -> str:
     goals, statuses = request.goals, layer_statuses(model, choice.point.assignment, conclusion.reasons)
     present = {statuses[node.position] for node in model.nodes if node.is_layer}
-    listed = {point.trial for point in choice.front}
+    listed, profile = {point.trial for point in choice.front}, study.profile
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("mpsearch.export", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -55,13 +55,14 @@ def render_report(
         manifest=manifest,
         goals=goals_in_words(goals, manifest),
         formats=label(*manifest.result.format_shares),
+        quantized=quantized_among(study.precisions),
         figures={
             "front": front_chart(manifest, choice, points, goals),
             "precision": precision_chart(model, statuses, manifest),
             "ranges": range_chart(model, statuses, profile.peaks, manifest),
         },
-        front=trial_rows(choice.front, choice, goals),
-        other_trials=trial_rows((point for point in points if point.trial not in listed), choice, goals),
+        front=trial_rows(choice.front, choice, goals, study),
+        other_trials=trial_rows((point for point in points if point.trial not in listed), choice, goals, study),
         clusters=find_clusters(model, statuses, conclusion.reasons),
         rescaled=furthest_first(manifest.exponents),
         scores=choice.point.measurement.scores.outputs,

@@ -6,9 +6,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mpsearch.cost.work import shares_of
 from mpsearch.export.manifest import Manifest
+from mpsearch.records.formats import Precision, quantized_among
 from mpsearch.records.manifest import Figures, Scaling
 from mpsearch.records.measurement import Choice, Goals, Measurement, Point
+from mpsearch.records.study import Description, Profile
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -27,8 +30,8 @@ def figures(measurement: Measurement) -> Figures:
     )
 
 
-def front_row(point: Point, choice: Choice, goals: Goals) -> dict[str, Any]:
-    """The columns of pareto.csv."""
+def front_row(point: Point, choice: Choice, goals: Goals, study: Description) -> dict[str, Any]:
+    """The columns of pareto.csv. Each 8-bit format of the study adds one."""
     found = figures(point.measurement)
     low, high = found.qps_interval or (None, None)
     return {
@@ -46,7 +49,11 @@ def front_row(point: Point, choice: Choice, goals: Goals) -> dict[str, Any]:
         "fp16_activation_share": found.fp16_activation_share,
         "origin": point.origin,
         "on_front": _on_front(point, choice, goals),
-    }
+    } | {f"{p}_mac_share": _mac_share(point, p, study.profile) for p in quantized_among(study.precisions)}
+
+
+def _mac_share(point: Point, precision: Precision, profile: Profile) -> float:
+    return shares_of(point.assignment.where(precision), profile.multiply_adds, profile.activations).multiply_adds
 
 
 def _on_front(point: Point, choice: Choice, goals: Goals) -> bool:
@@ -55,9 +62,9 @@ def _on_front(point: Point, choice: Choice, goals: Goals) -> bool:
     return point.qualifies(goals) and not beaten and any(other.trial == point.trial for other in choice.front)
 
 
-def trial_rows(points: Iterable[Point], choice: Choice, goals: Goals) -> list[dict[str, Any]]:
+def trial_rows(points: Iterable[Point], choice: Choice, goals: Goals, study: Description) -> list[dict[str, Any]]:
     return [
-        front_row(point, choice, goals)
+        front_row(point, choice, goals, study)
         | {
             "qualifies": point.qualifies(goals),
             "objection": point.objection(goals),

@@ -10,10 +10,11 @@ from pathlib import Path
 from mpsearch.backends.isolation.parent import Child, ChildSpec
 from mpsearch.backends.isolation.runtime import TENSORRT_PARSER, RuntimeSettings
 from mpsearch.backends.tensorrt.parser import CREATOR_SYMBOLS
+from mpsearch.data.calibration_cache import to_cache
 from mpsearch.data.profiles import BOUNDS, corner_of
 from mpsearch.export.manifest import Manifest
-from mpsearch.records.errors import MpsearchError, some
-from mpsearch.records.formats import FP16, label
+from mpsearch.records.errors import InputError, MpsearchError, some
+from mpsearch.records.formats import FP16, INT8, label
 from mpsearch.records.manifest import BuildSettings, Layer
 from mpsearch.records.signature import show_shape
 
@@ -161,3 +162,16 @@ def _add_shapes(arguments: Arguments, build: BuildSettings) -> None:
             arguments.words.append(
                 f"--{bound}Shapes={','.join(f'{name}:{show_shape(shapes[name])}' for name in names)}"
             )
+
+
+CACHE_IS_UNCHECKED = (
+    "With a cache, TensorRT 10 and older choose the INT8 layers themselves and smooth nothing, so the manifest's "
+    "similarity does not hold for that engine. Build mixed.onnx to get the one that was checked."
+)
+
+
+def calibration_cache(manifest: Manifest) -> str:
+    """Lists every tensor that has an INT8 scale, whether or not the winner uses it."""
+    if not (scales := [item for item in manifest.scales if item.precision is INT8]):
+        raise InputError("The manifest has no INT8 scales. Search with --precisions fp32,fp16,int8.")
+    return to_cache(scales)

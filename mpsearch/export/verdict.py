@@ -352,7 +352,9 @@ def find_patterns(model: Model, manifest: Manifest, reasons: Mapping[int, Reason
         if reason := reasons.get(model.by_name[layer.name].position):
             cause = Cause.OVERFLOW if reason.cause is Cause.NEAR_OVERFLOW else reason.cause
             block = _numberless(layer.name.rpartition("/")[0])
-            if cause in (
+            if cause in (Cause.BUILD, Cause.RECORDED, Cause.POOR_SHAPE):
+                block = _numberless(reason.text)
+            elif cause in (
                 *NO_FAULT,
                 Cause.WIDE_FOR_ROUNDING,
                 Cause.DECISION,
@@ -360,8 +362,6 @@ def find_patterns(model: Model, manifest: Manifest, reasons: Mapping[int, Reason
                 Cause.FEEDS_DECISION,
             ):
                 block = ""
-            elif cause in (Cause.BUILD, Cause.RECORDED):
-                block = _numberless(reason.text)
             groups.setdefault((cause, block, layer.precision), []).append(layer)
     ordered = sorted(groups, key=lambda key: (key[0] in NO_FAULT, -len(groups[key])))
     return [Pattern(_common_name(groups[key]), tuple(groups[key])) for key in ordered]

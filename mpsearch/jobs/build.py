@@ -58,7 +58,9 @@ def run_build(
     refuse_overwrite([output, Fingerprint.path_for(output)], [*files, *model.files, *map(Path, settings.plugins)])
     card = card_in(manifest.environment.gpu)
     capability = manifest.environment.compute_capability or (str(card.capability) if card else None)
-    spec = ChildSpec(RUNTIMES["tensorrt"], RuntimeSettings(settings, capability=capability), 0, _TIME_LIMIT)
+    spec = ChildSpec(
+        RUNTIMES["tensorrt"], RuntimeSettings(settings, capability=capability, for_production=True), 0, _TIME_LIMIT
+    )
     with closing(Child(spec)) as child, staged(output.parent) as staging:
         try:
             environment: Environment = child.request("runtime", "build_environment")

@@ -15,6 +15,7 @@ from mpsearch.analysis.feedback import feedback_of
 from mpsearch.analysis.observation import Observer
 from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.backends.protocol import temporary_backend
+from mpsearch.data.calibration_cache import to_cache
 from mpsearch.data.sources import write_npz
 from mpsearch.debug.comparator import Comparator
 from mpsearch.debug.faults import Found, find_faults
@@ -28,7 +29,7 @@ from mpsearch.model.load import load_model
 from mpsearch.model.pins import resolve_pins
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import FP16, FP32, Precision
+from mpsearch.records.formats import FP16, FP32, QUANTIZED, Precision
 from mpsearch.records.manifest import Scaling
 from mpsearch.records.measurement import SimilaritySource
 from mpsearch.records.options import Options
@@ -36,7 +37,7 @@ from mpsearch.records.study import FaultKind
 from mpsearch.rewrite.exponents import replay
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.search.rescaling import find_rescaling
-from mpsearch.search.setup import load_inputs, survey_model
+from mpsearch.search.setup import Inputs, load_inputs, survey_model
 from mpsearch.similarity.comparer import same_scale
 from mpsearch.system.files import staged
 from mpsearch.system.progress import Deadline, Progress
@@ -47,6 +48,7 @@ _REPRODUCING_OPTIONS = (
     *("backend", "metric", "min_similarity", "threshold", "rtol", "atol", "fp32", "accumulate", "gpu"),
     *("tf32", "workspace", "optimization_level", "plugins", "custom_ops"),
 )
+_CACHE = "calibration.cache"
 log = logging.getLogger(__name__)
 
 
@@ -91,12 +93,17 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
                 "--rtol, --atol and --ntol replace --metric and --min-similarity. Use one kind or the other."
             )
         options = options.model_copy(update={"metric": "allclose", "min_similarity": 1 - (request.ntol or 0)})
+    _refuse_unused_flags(options, request)
     manifest = Manifest.load(request.manifest) if request.manifest else None
     model, exponents = _model(path, options, manifest, progress)
-    assignment, options = _subject(model, options, request, manifest)
-    inputs = load_inputs(model, options.model_copy(update={"precisions": assignment.precisions}), manifest)
+    if request.precision in QUANTIZED and not manifest:
+        inputs = _calibrated(model, options, request.precision, progress)
+        assignment, options = _subject(inputs.model, options, request, manifest)
+    else:
+        assignment, options = _subject(model, options, request, manifest)
+        inputs = load_inputs(model, options.model_copy(update={"precisions": assignment.precisions}), manifest)
     model, environment, profiles = inputs.model, inputs.platform.environment, inputs.samples.profiles
-    assignment = assignment.only(model.flexible)
+    assignment, holdout = assignment.only(model.flexible), inputs.samples.holdout
     on_cpu = open_cpu(model, options.custom_ops)
     seen = Observer(model, on_cpu, True, options.custom_ops).observe(
         make_reference(model, on_cpu, inputs.samples.search, progress, feedback=feedback_of(model, options, profiles)),
@@ -119,6 +126,8 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         found = []
         if problems and request.mode != "model":
             found = find_faults(comparator, assignment, request.mode == "linear", request.find_all, progress)
+    if holdout:
+        found = [replace(item, sample=dict(enumerate(holdout.numbers)).get(item.sample, item.sample)) for item in found]
     out = options.out or Path("studies", f"{path.stem}-debug")
     return DebugResult(
         passed=not problems,
@@ -128,6 +137,23 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         faults=[_save(comparator, fault, out) for fault in found],
         rescaled=furthest_first(exponents),
     )
+
+
+def _refuse_unused_flags(options: Options, request: DebugRequest) -> None:
+    calibrates = request.precision in QUANTIZED and not request.manifest
+    if calibrates and options.rescale:
+        raise InputError(f"--precision {request.precision} leaves all floats in FP32, which needs no --rescale.")
+    if options.calibration_cache and not calibrates:
+        raise InputError("--calibration-cache is for --precision int8 or fp8, with no --manifest. Drop it.")
+
+
+def _calibrated(model: Model, options: Options, precision: Precision, progress: Progress) -> Inputs:
+    """Returns the model with the scales that a search would give it, and the samples that did not set them."""
+    asked = options.model_copy(update={"precisions": (FP32, precision)})
+    inputs = survey_model(load_inputs(model, asked), progress).inputs
+    if not inputs.model.scales:
+        raise InputError(f"{model.path} has no layer that can be {precision.name}, so there is nothing to debug.")
+    return inputs
 
 
 def _model(
@@ -156,12 +182,15 @@ def _subject(
         assignment = from_layers(model, manifest.layers)
         options = with_recorded_build(options, manifest.build)
         options = options if "metric" in options.model_fields_set else recorded_metric(manifest, options)
+    elif request.precision in QUANTIZED:
+        assignment = model.all_fp32().with_pairs(model.supporting(request.precision), request.precision)
     else:
         # An epsilon that is scaled down relies on being clamped, as it is in a search.
         saturate = request.saturate or options.rescale
         assignment = Assignment.of(model.supporting(request.precision), saturate, request.precision)
     if options.accumulate != "auto":
-        assignment = assignment.with_wide(model.can_widen & (options.accumulate == "fp32"))
+        sums = model.can_widen & (options.accumulate == "fp32")
+        assignment = assignment.with_wide(np.where(assignment.quantized, assignment.wide, sums))
     pinned, _ = resolve_pins(model, options.fp32, ())
     return assignment.only(~pinned), options
 
@@ -177,10 +206,11 @@ def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
         node.name for node in case.model.nodes if node.flexible and not assignment.where(precision)[node.position]
     )
     words = ["mpsearch", "debug", str(folder / "model.onnx"), "--data", str(folder / "inputs.npz"), "--mode", "model"]
-    sums = assignment.where(precision) & case.model.can_widen
+    sums = assignment.where(precision) & case.model.can_widen & ~assignment.quantized
     accumulate = "fp32" if sums.any() and assignment.wide[sums].all() else "auto"
     words += flags(comparator.inner.model_copy(update={"fp32": pins, "accumulate": accumulate}), _REPRODUCING_OPTIONS)
     words += ["--precision", precision] * (precision is not FP16)
+    words += ["--calibration-cache", str(folder / _CACHE)] * (precision in QUANTIZED)
     saved = SavedFault(
         kind=diagnosis.kind,
         nodes=[comparator.model.nodes[position].name for position in np.flatnonzero(diagnosis.nodes)],
@@ -194,6 +224,13 @@ def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
     with staged(folder) as staging:
         write_mixed(case.model, case.model.all_fp32(), staging / "model.onnx")
         write_mixed(case.model, assignment, staging / "mixed.onnx")
+        if scales := case.model.scales_of.get(precision):
+            named = (
+                item.model_copy(update={"tensor": case.model.nodes[position].reads[slot]})
+                for position, slots in scales.items()
+                for slot, item in slots.items()
+            )
+            (staging / _CACHE).write_text(to_cache(named), encoding="utf-8")
         actual = {name: values for name, values in found.located.outcome.actual.items() if name in case.expected}
         for name, arrays in (("inputs", case.inputs), ("expected", case.expected), ("actual", actual)):
             write_npz(staging / f"{name}.npz", arrays)

@@ -20,6 +20,7 @@ from mpsearch.backends.selection import select_platform
 from mpsearch.data.profiles import corner_of
 from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized
+from mpsearch.export.engine_layers import about_engine
 from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, with_plugins
 from mpsearch.model.ends import with_ends_of
 from mpsearch.model.inputs import input_specs
@@ -115,11 +116,11 @@ def run_verify(
         reference = make_reference(model, observer.run, samples, progress, feedback=feedback)
         seen = observer.observe(reference, comparer, build.profiles, kinds=kinds)
     reference, comparer = seen.reference, seen.comparer
-    timing, target = None, manifest.result.target_qps
+    timing, layers, target = None, None, manifest.result.target_qps
     with temporary_backend(scaled, platform, settings, {assignment: engine_file} if engine_file else {}) as backend:
         try:
             with closing(backend.build(assignment)) as engine:
-                scores = score_run(engine.run, reference, comparer)
+                scores, layers = score_run(engine.run, reference, comparer), engine.layers
                 if not scores.failure:
                     timing = engine.time(resized(samples[0], corner_of(build.shapes, "opt")))
         except CandidateError as error:
@@ -130,6 +131,9 @@ def run_verify(
         missed.append(
             f"The lower bound of the measured QPS is {low:,.1f}, {1 - low / target:.1%} short of {target:,.10g}."
         )
+    notes, unfused = about_engine(layers, scaled, assignment)
+    for note in notes:
+        log.info(note)
     return Verification(
         similarity=scores.similarity,
         similarity_source=platform.environment.similarity_source,
@@ -140,7 +144,7 @@ def run_verify(
         environment=platform.environment,
         differences=recorded.differences(platform.environment),
         missed=missed,
-        warnings=seen.warnings,
+        warnings=(*seen.warnings, *unfused),
     )
 
 

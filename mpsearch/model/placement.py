@@ -128,6 +128,13 @@ def with_scales(model: Model, scales: Sequence[Scale]) -> Model:
     return replace(model, scales=tuple(scales)) if scales else model
 
 
+def still_fitting(part: Model, scales: Sequence[Scale]) -> list[Scale]:
+    """Returns the scales that apply in a part of their model. There, an Add may have lost its convolution."""
+    inside = [item for item in scales if item.layer in part.by_name]
+    lost = {(item.layer, item.precision) for item in inside if _problem_with(part, part.by_name[item.layer], item)}
+    return [item for item in inside if (item.layer, item.precision) not in lost]
+
+
 def _problem_with(model: Model, node: Node, item: Scale) -> str | None:
     if item.precision not in QUANTIZED or item.slot not in paired_slots(model, node, item.precision):
         return "belongs to no Q/DQ pair"

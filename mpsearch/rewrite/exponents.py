@@ -97,7 +97,7 @@ class _Rewriter:
     def _scale_pair(self, item: Scale) -> Scale:
         factor = 2.0 ** self._versions(self._model.by_name[item.layer])[item.slot][1]
         scale = tuple(step * factor for step in item.scale) if isinstance(item.scale, tuple) else item.scale * factor
-        return item.model_copy(update={"scale": scale})
+        return item.model_copy(update={"scale": scale, "unsmoothed": item.unsmoothed and item.unsmoothed * factor})
 
     def _versions(self, node: Node) -> list[Version]:
         names = operands(node)

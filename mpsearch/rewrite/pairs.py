@@ -30,7 +30,7 @@ class Pair:
 
     @property
     def recorded(self) -> Scale | None:
-        """A weight has a recorded scale only if it came with the model."""
+        """A weight has a recorded scale only if that was fitted, or came with the model."""
         return self._scales.get(self.slot)
 
     @property
@@ -56,7 +56,7 @@ class Pair:
         if self.recorded:
             wanted = np.array(self.recorded.scale)
         else:
-            wanted = np.abs(weight := self._smoothed()).max(self._other_axes(weight), initial=0) / largest
+            wanted = np.abs(weight := self.smoothed_weight()).max(self._other_axes(weight), initial=0) / largest
         # TensorRT refuses a scale that underflows, and the largest code must not overflow.
         most = floats.largest / (largest + 1) * (1 - float(floats.limits.eps))
         return floats.rounded(np.clip(wanted, float(floats.limits.smallest_normal), most))
@@ -69,14 +69,14 @@ class Pair:
 
     def weight(self) -> Array:
         """Returns in FP32 the weight as it leaves the pair. Sending that through the pair again changes nothing."""
-        weight = self._smoothed()
+        weight = self.smoothed_weight()
         return FORMATS[self.precision].dequantized(weight, np.expand_dims(self.scale, self._other_axes(weight)))
 
     @property
     def _scales(self) -> dict[int, Scale]:
         return self.model.scales_of[self.precision][self.node.position]
 
-    def _smoothed(self) -> Array:
+    def smoothed_weight(self) -> Array:
         weight, axis = self.model.constants[self.tensor], smoothing_axis(self.model, self.node)
         if axis is None or not self.smoothing:
             return weight

@@ -10,6 +10,7 @@ import pandas as pd
 
 from mpsearch.analysis.buildcheck import BuildCheck
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, LAYERS_FILE
+from mpsearch.export.engine_layers import about_engine
 from mpsearch.export.manifest import Fingerprint, Manifest, write_model
 from mpsearch.export.report import Conclusion, render_report
 from mpsearch.export.tables import front_row, to_csv, trial_rows
@@ -17,6 +18,7 @@ from mpsearch.export.verdict import Pattern, find_patterns, goals_in_words, why_
 from mpsearch.records.measurement import Choice
 from mpsearch.records.study import BuildOutcome, Checks, FinalRun
 from mpsearch.search.stages import Search
+from mpsearch.system.files import read_text
 from mpsearch.workspace import folder as files
 from mpsearch.workspace.folder import OutputFolder
 from mpsearch.workspace.results import StudyResults
@@ -98,21 +100,23 @@ def publish(
     results, choice, study = winner.results, winner.choice, winner.results.study
     results = replace(results, checks=final.added_to(results.checks, choice.point.trial))
     model, points, goals = results.model, results.points, results.request.goals
-    manifest = results.manifest(choice, winner.build, final.warnings)
-    verdict = "\n".join(results.verdict(choice, manifest, final.notes))
+    engine = source.engines(study.description.identity) / choice.point.assignment.key / ENGINE_FILE
+    layers = engine.with_name(LAYERS_FILE)
+    notes, unfused = about_engine(read_text(layers) if layers.exists() else None, model, choice.point.assignment)
+    manifest = results.manifest(choice, winner.build, (*final.warnings, *unfused))
+    verdict = "\n".join(results.verdict(choice, manifest, (*notes, *final.notes)))
     patterns = find_patterns(model, manifest, reasons := results.reasons(choice))
     for sentence in (rejections := results.failed_validation(choice)):
         log.warning(sentence)
     missed = (*choice.missed, *winner.build.missed, *final.missed, *rejections)
-    front = [front_row(point, choice, goals) for point in choice.front]
+    front = [front_row(point, choice, goals, study.description) for point in choice.front]
     validation = results.checks.validations.get(choice.point.trial)
     why = why_chosen(choice, results.choose(), goals)
     unseen = validation.scores if validation else None
     conclusion = Conclusion(verdict, missed, why, reasons, final.metrics, unseen, [*select, "--trial"])
-    report = render_report(model, manifest, choice, points, results.request, study.description.profile, conclusion)
+    report = render_report(model, manifest, choice, points, results.request, study.description, conclusion)
     if results.checks != study.checks() and (target is source or final.validation):
         study.save(results.checks)
-    engine = source.engines(study.description.identity) / choice.point.assignment.key / ENGINE_FILE
     with target.publishing() as staging:
         for name, text in ((files.MANIFEST, manifest.to_json()), (files.PARETO, to_csv(front)), (files.REPORT, report)):
             (staging / name).write_bytes(text.encode())
@@ -121,7 +125,7 @@ def publish(
         if engine.exists() and not model.random:
             copy = shutil.copyfile(engine, staging / files.ENGINE)
             Fingerprint.of(copy, manifest.model.sha256, manifest, manifest.environment).write_beside(copy)
-            if (layers := engine.with_name(LAYERS_FILE)).exists():
+            if layers.exists():
                 shutil.copyfile(layers, staging / files.ENGINE_LAYERS)
         elif manifest.result.backend == "tensorrt":
             log.warning("The engine of trial %d is not in this folder. `mpsearch build` makes one.", choice.point.trial)
@@ -132,5 +136,5 @@ def publish(
         study.judge_again(points, goals)
         if not study.database.shared:
             study.save(source.published(choice.point.assignment.key))
-    trials = pd.DataFrame(trial_rows(points, choice, goals))
+    trials = pd.DataFrame(trial_rows(points, choice, goals, study.description))
     return SearchResult(manifest, target.path, verdict, missed, pd.DataFrame(front), trials, patterns)

@@ -167,7 +167,11 @@ class StudyResults:
             saturated_constants=tuple(name for name in clamped if clamped[name]),
             underflowing_constants=tuple(name for name in clamped if not clamped[name]),
             exponents=description.exponents,
-            scales=tuple(item if is_used(item) else item.without_smoothing() for item in description.scales),
+            scales=tuple(
+                item if is_used(item) else item.without_smoothing()
+                for item in description.scales
+                if is_used(item) or item.method != "fit"
+            ),
             layers=to_layers(self.model, point.assignment, self.reasons(choice)),
         )
 

@@ -201,6 +201,10 @@ class EmulatedEngine:
     def run(self, sample: Sample) -> Outputs:
         return self.runner(sample)
 
+    @property
+    def layers(self) -> None:
+        return None
+
     def time(self, sample: Sample) -> None:
         """Nothing runs that could be timed. An estimate comes from `estimate`, and never passes for a measurement."""
 

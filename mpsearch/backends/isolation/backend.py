@@ -52,6 +52,10 @@ class MeasuredEngine:
         """The generation and the sample that `latencies` would time."""
         self.placement: Placement = self._ask("placement")
 
+    @property
+    def layers(self) -> str | None:
+        return self.placement.layers
+
     def run(self, sample: Sample) -> Outputs:
         self._bound = None
         outputs: Outputs = self._ask("run", self._typed(sample, np.float16))
@@ -116,8 +120,8 @@ class EngineBackend:
             _drop_model(folder)
             raise
         self._report_fallbacks(engine.placement)
-        if engine.placement.layers:
-            write_atomically(folder / LAYERS_FILE, engine.placement.layers)
+        if engine.layers:
+            write_atomically(folder / LAYERS_FILE, engine.layers)
         return engine
 
     def for_model(self, model: Model) -> "EngineBackend":

@@ -25,6 +25,8 @@ class RuntimeSettings:
     timing_cache: Path | None = None
     capability: str | None = None
     """The compute capability of the card that an engine is meant for, if that may not be this machine's."""
+    for_production: bool = False
+    """Otherwise an engine with Q/DQ pairs keeps the details of its layers, which slow its launches."""
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,9 @@ class TensorRtRuntime(TensorRtParser):
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, build.workspace << 20)
         if build.optimization_level is not None:
             config.builder_optimization_level = build.optimization_level
+        layers = map(network.get_layer, range(network.num_layers))
+        if not self.settings.for_production and any(layer.type == trt.LayerType.QUANTIZE for layer in layers):
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         if self.is_rtx and (targets := self._rtx_targets()):
             config.num_compute_capabilities = len(targets)
             for index, name in enumerate(targets):
