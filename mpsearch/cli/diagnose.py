@@ -81,7 +81,9 @@ def debug(
         from mpsearch.records.formats import precision_named
 
         request = DebugRequest(mode, find_all, manifest, precision_named(precision), saturate, ntol)
-        result = run_debug(*flags.gather_with_model(context.params), request, screen)
+        # Calibration is refused where no 8-bit format is listed. Here --precision names the format.
+        listed = {"precisions": "fp32,fp16,int8"} if calibration or calibration_cache else {}
+        result = run_debug(*flags.gather_with_model(context.params | listed), request, screen)
         if result.rescaled:
             _show_rescaled(screen, result.rescaled)
         screen.say(

@@ -65,7 +65,8 @@ def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals:
     ratio = (
         f", {result.qps / result.fp32.qps:.2f}x {baseline}," if result.qps and result.fp32 and result.fp32.qps else ""
     )
-    first, *others = result.format_shares.items()
+    listed = list(result.format_shares.items())
+    first, *others = [item for item in listed if item[1].multiply_adds] or listed[:1]
     work = f"{first[1].multiply_adds:.1%} of the multiply-adds in {first[0].name}"
     work += "".join(f" and {shares.multiply_adds:.1%} in {precision.name}" for precision, shares in others)
     if wide := sum(bool(layer.accumulator) for layer in manifest.layers):

@@ -6,6 +6,7 @@
 import inspect
 import json
 import re
+import shutil
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -22,6 +23,7 @@ from mpsearch.backends.timing import confirm_sustained, time_interleaved
 from mpsearch.records.errors import BackendUnavailableError, CandidateError
 from mpsearch.records.manifest import BuildSettings
 from tests.graphs import save
+from tests.jobs.test_production import QUANTIZED
 from tests.processes import ROOT
 
 DOUBLE = """g (float[n] x, int64[1] shape) => (float[k] y, float[n] x) { r = Add(x, x) y = Expand(r, shape) }"""
@@ -246,6 +248,17 @@ def test_search_build_and_verify_on_a_card_at_its_power_limit(simulate_in_childr
     cli("build", "out/manifest.json", given.model, "-o", "shipped.engine")
     verified = cli("verify", "out/manifest.json", *given.arguments, "--engine", "shipped.engine", "--json")
     assert json.loads(verified.stdout)["timing"]["qps"] == pytest.approx(result.qps, rel=0.03)
+
+
+def test_only_engines_with_pairs_list_their_formats(simulate, rtx):
+    trt = simulate()
+    for folder, for_production in (("search", False), ("production", True)):
+        Path(folder).mkdir()
+        shutil.copy(QUANTIZED / "mixed.onnx", f"{folder}/model.onnx")
+        settings = mpsearch.Manifest.load(QUANTIZED / "manifest.json").build
+        TensorRtRuntime(RuntimeSettings(settings, for_production=for_production)).build(Path(folder))
+    levels = rtx.ProfilingVerbosity
+    assert [plan.verbosity for plan in trt.plans] == [levels.DETAILED, levels.LAYER_NAMES_ONLY]
 
 
 def test_auto_goes_on_to_cuda_when_the_driver_is_too_old(simulate_in_children, stand_in, caplog):

@@ -25,7 +25,7 @@ from tests.graphs import normal, parse, save
 from tests.processes import ROOT
 
 V1, V2 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2"))
-RESCALED, DECODER = V2 / "rescaled", V2 / "decoder"
+RESCALED, DECODER, QUANTIZED = (V2 / name for name in ("rescaled", "decoder", "quantized"))
 TEXT = """g (float[n,32] x, float[n,1] gain) => (float[n,32] y) <int64[1] last = {-1}> {
     [first] a = MatMul(x, w) [scale] b = Mul(a, gain) [square] c = Mul(b, b) [mean] d = ReduceMean(c, last)
     [root] e = Sqrt(d) [norm] f = Div(b, e) [second] y = MatMul(f, w) }"""
@@ -161,7 +161,7 @@ def test_select_exports_another_point(manifest, cli):
 def test_the_published_schema_is_current_and_fits(manifest):
     schema = json.loads((ROOT / "docs" / "manifest.schema.json").read_text())
     assert schema == mpsearch.Manifest.model_json_schema()
-    for path in (manifest, *(folder / "manifest.json" for folder in (V1, V2, RESCALED, DECODER))):
+    for path in (manifest, *(folder / "manifest.json" for folder in (V1, V2, RESCALED, DECODER, QUANTIZED))):
         jsonschema.validate(json.loads(path.read_text()), schema)
     assert sum('"op_type"' in line for line in manifest.read_text().splitlines()) == 7
 
@@ -197,6 +197,18 @@ def test_a_study_with_exponents_or_state_opens_selects_and_resumes(folder, trial
         stored.build,
         stored.result.task,
     )
+
+
+def test_a_study_with_scales_opens_selects_and_resumes(cli):
+    shutil.copytree(QUANTIZED, "stored")
+    Path("out").mkdir()
+    shutil.copy(QUANTIZED / "study.db", "out")
+    cli("select", "out", "--model", "stored/model.onnx")
+    cli("apply", "stored/manifest.json", "stored/model.onnx", "-o", "applied.onnx")
+    assert len({Path(name).read_bytes() for name in ("out/mixed.onnx", "applied.onnx", "stored/mixed.onnx")}) == 1
+    assert "Resuming" in cli("optimize", "--config", "stored/study.toml", "--out", "out").stderr
+    resumed, stored = (mpsearch.Manifest.load(Path(folder, "manifest.json")) for folder in ("out", "stored"))
+    assert resumed.scales == stored.scales and any(item.smoothing for item in stored.scales)
 
 
 def test_a_version_1_study_opens_selects_and_resumes(cli):

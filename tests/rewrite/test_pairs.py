@@ -54,6 +54,7 @@ def pairs(mixed):
 )
 def test_weights_have_a_scale_for_each_output_channel(make, axes, half):
     model = calibrated(make(), INT8, "max")
+    model = with_scales(model, [item.without_smoothing() for item in model.scales])
     found = pairs(rewritten(model, everywhere(model, INT8, half)))
     for name, wanted in axes.items():
         _, stored, scale, zero, axis = found[name, 1]
