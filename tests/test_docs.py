@@ -33,13 +33,13 @@ TEXT = f"""g (float[1,8,64] x, int64[1,8] attention_mask) => (float[1,8,16] logi
     h = Relu(x) {NORM} logits = Identity(o) }}"""
 
 
-def write_what_the_reader_has(takes_text):
+def write_what_the_reader_has(takes_text, count):
     """A model whose norm overflows in FP16, one with a state, their samples, and a file of timings."""
     weights = {"w": normal(64, 3, 16, 16), "u": normal(64, 64, 1, 1) * 10, "v": normal(64, 16) / 8}
     save(parse(TEXT, v=weights["v"]) if takes_text else parse(IMAGES, **weights))
     for offset, folder in enumerate(map(Path, ("samples", "unseen"))):
         folder.mkdir()
-        for seed in range(4 * offset, 4 * offset + 4):
+        for seed in range(count * offset, count * offset + count):
             text = {"x": normal(1, 8, 64, seed=seed), "attention_mask": np.array([[1] * 6 + [0] * 2])}
             text["label"] = np.arange(8)[None]
             np.savez(folder / f"{seed}.npz", **(text if takes_text else {"x": normal(1, 3, 224, 224, seed=seed)}))
@@ -70,6 +70,8 @@ def run_command(line, cli, request):
     elif arguments[0] == "dashboard":
         with started(*arguments, "--port", free_port()) as process:
             wait_until(lambda: "Open http" in process.read())
+    elif ">" in arguments:
+        Path(arguments[-1]).write_text(cli(*arguments[:-2]).stdout)
     else:
         cli(*arguments, status=3 if arguments[0] in FINDS_A_FAULT else 0)
 
@@ -80,8 +82,9 @@ def has_commands(page):
 
 @pytest.mark.parametrize("page", list(filter(has_commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, cli, request):
-    write_what_the_reader_has(takes_text=page.name == "similarity.md")
-    if re.search(r"^mpsearch \w+ .*\bout(/| --port)", page.read_text(), re.MULTILINE):
+    calibrates = re.search(r"^mpsearch optimize .*int8", page.read_text(), re.MULTILINE)
+    write_what_the_reader_has(takes_text=page.name == "similarity.md", count=16 if calibrates else 4)
+    if not calibrates and re.search(r"^mpsearch \w+ .*\bout(/| --port)", page.read_text(), re.MULTILINE):
         cli("optimize", "model.onnx", "--data", "samples", "--out", "out")
     for kind, text in blocks(page):
         if kind == "toml":

@@ -72,7 +72,9 @@ class StudyResults:
         held = self.checks.refused | self.study.description.held_reasons
         model, goals, asked = self.model, self.request.goals, "accumulate" in self.study.description.identity.parts
         layers = explain_layers(model, choice, self.points, goals, self.findings, held, self.stopped_early)
-        return layers | explain_accumulators(choice.point.assignment, self.findings.get(FP16), asked)
+        accumulators = explain_accumulators(choice.point.assignment, self.findings.get(FP16), asked)
+        in_fp16 = choice.point.assignment.where(FP16)
+        return accumulators | layers | {position: why for position, why in accumulators.items() if in_fp16[position]}
 
     def choose(self, trial: int | None = None) -> Choice:
         goals = self.request.goals

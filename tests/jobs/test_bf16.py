@@ -77,7 +77,7 @@ def test_bf16_alone_and_on_an_engine(stand_in):
         (["--precisions=fp32,fp16,bf16", "--gpu=T4"], "The T4 has no BF16"),
         (["--precisions=fp32,bf16", "--backend=webgpu"], "webgpu backend has no BF16"),
         (["--precisions=fp16,bf16"], "list fp32"),
-        (["--precisions=fp32,fp64"], "'fp32', 'fp16' or 'bf16'"),
+        (["--precisions=fp32,fp64"], "'bf16', 'int8' or 'fp8'"),
     ],
 )
 def test_a_format_that_cannot_be_used_is_refused(cli, flags, message):

@@ -116,7 +116,8 @@ def test_edits_are_honoured_and_unknown_keys_ignored(manifest):
 def test_bad_edits(manifest, cli):
     for change, message in [
         (lambda content: content["layers"][0].update(name="frist"), "Did you mean 'first'"),
-        (lambda content: content["layers"][0].update(precision="int8"), "not 'int8' (layer 'first')"),
+        (lambda content: content["layers"][0].update(precision="int4"), "not 'int4' (layer 'first')"),
+        (lambda content: content["layers"][0].update(precision="int8"), "it has no INT8 scales"),
         (lambda content: content["layers"].pop(0), "no precision for first"),
         (lambda content: content["layers"].append(content["layers"][0]), "twice"),
         (lambda content: content.update(format_version=3), "Upgrade mpsearch"),

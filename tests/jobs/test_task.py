@@ -193,4 +193,4 @@ def test_an_old_list_can_be_pins(cli):
     classifier(0)
     result = mpsearch.optimize("model.onnx", **SETTINGS, layer_precisions="*:fp16,head:fp32", pin_layer_precisions=True)
     assert {layer.name: layer.reason for layer in result.manifest.layers}["head"] == "pinned by --fp32"
-    assert "cannot read 'head:int8'" in cli("optimize", "model.onnx", "--layer-precisions=head:int8", status=2).stderr
+    assert "cannot read 'head:int4'" in cli("optimize", "model.onnx", "--layer-precisions=head:int4", status=2).stderr
