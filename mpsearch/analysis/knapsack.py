@@ -69,7 +69,7 @@ class Knapsack:
         scorer, scores = self._screen.scorer, self._screen.score(self._problem.move.apply(failing))
         hardest = [index for score in scores.outputs.values() for index, _ in score.worst_samples[:2]]
         conditions = [(index, 1.0) for index in (*hardest, *self._screen.samples)]
-        conditions += [(index, scorer.headroom) for index in hardest]
+        conditions += [(index, scorer.headroom) for index in hardest] + scorer.dithered
         worst = max(conditions, key=lambda item: self._noise(item, failing))
         if worst in self._rows or len(self._rows) == self._most_conditions:
             return False

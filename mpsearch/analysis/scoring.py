@@ -1,6 +1,7 @@
 """Scores candidates against the reference, on any engine or by emulation."""
 
 import copy
+import itertools
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -35,6 +36,8 @@ _LARGEST_SIZE = 4
 _SMALL_TENSOR = 8_000
 """On tensors of fewer elements than this, ONNX Runtime keeps only one core busy."""
 _MOST_THREADS = 4
+_DITHERS = (1.002, 1.004, 1.006, 1.008, 1.01, 1.012)
+"""As a headroom, each changes the 8-bit scales just enough for all values to round anew."""
 _Result = tuple[Row, str | None]
 
 
@@ -132,6 +135,12 @@ class EmulatedScorer:
         return {position: top for position, top in self.sum_peaks.items() if top.magnitude > limit}
 
     @property
+    def dithered(self) -> list[tuple[int, float]]:
+        """Each fragile sample with each dither. One run that does not tip such a sample over may be luck."""
+        fragile = (index for index, variant in self.reference.variants.items() if variant.kind == "fragile")
+        return list(itertools.product(fragile, _DITHERS))
+
+    @property
     def evaluations(self) -> int:
         return len(self._rows)
 
@@ -206,7 +215,7 @@ def tensors_at_risk(model: Model, reference: Reference, precision: Precision, he
 
 
 def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores) -> Scores:
-    """Lowers `cautious` to what is left if values near overflow do overflow, and 8-bit tensors clip earlier."""
+    """Lowers `cautious` to what is left if values near overflow do overflow, and 8-bit tensors clip or tip."""
     reference, touching, floats = scorer.reference, scorer.model.touching, assignment.unquantized
     narrow = {precision: floats.where(precision) for precision in floats.precisions}
     at_risk = [name for key, nodes in narrow.items() for name in scorer.stressed[key] if nodes[touching[name]].any()]
@@ -214,17 +223,14 @@ def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores
     sums = [scorer.large_sums[position].sample for position in summing if position in scorer.large_sums]
     unknown = any(scorer.model.nodes[position].owner is not None for position in summing)
     clips = assignment.quantized.any()
+    for index, dither in scorer.dithered if clips else ():
+        scores = scores.at_most(scorer.on(assignment, [index], dither).lowest)
     if not (at_risk or sums or unknown or clips) or scorer.headroom == 1 or not scores.similarity:
         return scores
     unknown |= not reference.peaks.keys() >= set(at_risk)
     hardest = (index for score in scores.outputs.values() for index, _ in score.worst_samples[:_FIRST_SIZE] if clips)
     samples = range(len(reference.samples)) if unknown else {*reference.peak_samples(at_risk), *sums, *hardest}
-    stressed = scorer.on(assignment, samples, scorer.headroom).outputs
-    outputs = {
-        name: score.model_copy(update={"cautious": min(score.cautious, stressed[name].lowest)})
-        for name, score in scores.outputs.items()
-    }
-    return scores.model_copy(update={"outputs": outputs})
+    return scores.at_most(scorer.on(assignment, samples, scorer.headroom).lowest)
 
 
 class Screen:
@@ -262,7 +268,7 @@ class Screen:
         return self.rejection(assignment) or self.full(assignment)
 
     def _is_hopeless(self, scores: Scores) -> bool:
-        lowest = {name: score.lowest for name, score in scores.outputs.items()}
+        lowest = scores.lowest
         return bool(scores.failure) or any(
             not lowest[name] if self._goals.is_by_task(name) else LEAST_MARGIN * (1 - lowest[name]) > 1 - floor
             for name, floor in self._goals.floors.items()

@@ -40,9 +40,10 @@ class Holdout:
     calibrating: int
     sha256: str
 
-    def calibration(self) -> Iterator[Sample]:
+    def calibration(self) -> Iterator[tuple[int, Sample]]:
+        """Yields each sample that does not score, with its place among all."""
         scoring = {digest([sample]) for sample in self.scoring}
-        return (sample for _, sample in self.stream() if digest([sample]) not in scoring)
+        return ((number, sample) for number, (_, sample) in enumerate(self.stream()) if digest([sample]) not in scoring)
 
 
 def hold_out(stream: Stream, for_task: bool) -> Holdout:

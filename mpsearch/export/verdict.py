@@ -31,6 +31,7 @@ EARLIER_RELEASE = (
     "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
     "Run `mpsearch optimize` again to check them."
 )
+CALIBRATION_UNCHECKED = "This trial was not run on the samples that set the scales. `mpsearch verify` does that."
 NOTHING_TO_RESCALE = "--rescale found nothing that an exponent mends, so no weight was scaled."
 RESCALING_WON_NOTHING = "The rescaled model was searched too, and did no better. So no weight was scaled."
 RESCALING_NOT_COMPARED = (
@@ -184,6 +185,13 @@ def _about_scales(manifest: Manifest) -> Iterator[str]:
 
 def tf32_warning(why: str) -> str:
     return f"TF32 is off, because {why}. The manifest says so; any other build must turn it off too."
+
+
+def tipping_warning(where: str) -> str:
+    return (
+        f"The model may be near a tipping point {where}. On rare inputs like it, 8-bit layers can fall far below the "
+        "floor. Check many with --validate-data, or judge by your task with --max-drop."
+    )
 
 
 def convolution_warning(count: int, worst_case: float | None) -> str:

@@ -1,7 +1,7 @@
 """What is measured of candidates, with the source of each figure, and the goals that they are held to."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -90,6 +90,18 @@ class Scores(Record):
     @property
     def similarity(self) -> float:
         return min(score.similarity for score in self.outputs.values())
+
+    @property
+    def lowest(self) -> dict[str, float]:
+        return {name: score.lowest for name, score in self.outputs.items()}
+
+    def at_most(self, similarities: Mapping[str, float]) -> "Scores":
+        """Lowers what is expected of each output on unseen data to its similarity in another test."""
+        outputs = {
+            name: score.model_copy(update={"cautious": min(score.cautious, similarities[name])})
+            for name, score in self.outputs.items()
+        }
+        return self.model_copy(update={"outputs": outputs})
 
 
 class Shares(Record):

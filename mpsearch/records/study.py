@@ -165,6 +165,8 @@ class Checks(Record):
     """By trial, the emulated similarity if convolutions accumulate in FP16."""
     rare_errors: dict[int, RareErrors] = {}
     """The keys are trial numbers."""
+    on_calibration: dict[int, dict[str, float]] = {}
+    """By trial and output, the similarity on the samples that set the 8-bit scales."""
 
     def with_validation(self, trial: int, validation: Validation) -> "Checks":
         return self.model_copy(update={"validations": self.validations | {trial: validation}})

@@ -88,6 +88,14 @@ def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Meas
     ]
 
 
-def with_refusals(points: Sequence[Point], checks: Checks) -> list[Point]:
+def with_checks(points: Sequence[Point], checks: Checks) -> list[Point]:
+    """Marks the points that do not build, and expects no more of any than it gave on the calibration samples."""
     refused = list(checks.refused)
-    return [replace(point, refused=True) if point.assignment.narrowed[refused].any() else point for point in points]
+
+    def checked(point: Point) -> Point:
+        if found := checks.on_calibration.get(point.trial):
+            scores = point.measurement.scores.at_most(found)
+            point = replace(point, measurement=point.measurement.model_copy(update={"scores": scores}))
+        return replace(point, refused=True) if point.assignment.narrowed[refused].any() else point
+
+    return list(map(checked, points))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Confirmations, Measurement, Point
-from mpsearch.search.choice import finalists, with_refusals
+from mpsearch.search.choice import finalists, with_checks
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.setup import Setup
 from mpsearch.search.study import Worker
@@ -36,7 +36,7 @@ class Confirmation:
 
     def _finalists(self) -> dict[int, Point]:
         study = self.worker.study
-        points = with_refusals(study.points(), study.checks())
+        points = with_checks(study.points(), study.checks())
         found = finalists(points, self.fp32, self.setup.problem.goals, study.confirmations())
         return {point.trial: point for point in found}
 

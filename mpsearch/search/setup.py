@@ -28,7 +28,7 @@ from mpsearch.cost.prices import Prices, share_prices
 from mpsearch.cost.roofline import roofline
 from mpsearch.data.samples import Samples, load_samples
 from mpsearch.export.manifest import Manifest
-from mpsearch.export.verdict import tf32_warning
+from mpsearch.export.verdict import tf32_warning, tipping_warning
 from mpsearch.model.ends import with_fp16_io
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs, shape_inputs
@@ -208,16 +208,16 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
     with open_observer(model, inputs.platform, inputs.settings) as observer:
         reference = make_reference(model, observer.run, samples.search, progress, watch, feedback)
         unseen = make_reference(model, observer.run, validation, progress, feedback=feedback) if validation else None
-        loud: list[Variant] = []
+        hard: list[Variant] = []
         if calibrator.seen and not observer.on_cpu:
             raise InputError("8-bit scales need the tensors of a run on the CPU, which this model does not allow.")
         if calibrator.seen and (holdout := samples.holdout):
             progress.stage("Calibrating", holdout.calibrating)
-            loud = run_calibration(
-                observer, holdout.calibration(), calibrator.observe, reference, feedback, options.headroom, progress
+            hard = run_calibration(
+                observer, holdout, calibrator.observe, reference, feedback, options.headroom, progress
             )
         progress.stage("Derived samples")
-        seen = observer.observe(reference, inputs.comparer, samples.profiles, pad=True, also=loud)
+        seen = observer.observe(reference, inputs.comparer, samples.profiles, pad=True, also=hard)
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:
                 inner.observe({**variant.sample, **observer.run(variant.sample)})
@@ -228,6 +228,8 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         log.info("'%s' is judged as %s.", name, kind.describe())
     if backend == "emulate":
         seen = replace(seen, warnings=(*seen.warnings, *fused_caveats(model)))
+    if tipping := next((variant for variant in hard if variant.kind == "fragile"), None):
+        seen = replace(seen, warnings=(*seen.warnings, tipping_warning(tipping.label)))
     guarded = inner.held(options.headroom) | guards.held | refused_nodes(model)
     model = with_scales(model, recorded or scales_for(calibrator, options, inputs.given))
     if model.scales:

@@ -15,6 +15,7 @@ from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import QUANTIZED, Precision
 from mpsearch.records.measurement import Point, find_origin
 from mpsearch.records.study import FinalRun, Findings
+from mpsearch.search.calibration_check import check_on_calibration
 from mpsearch.search.confirm import Confirmation
 from mpsearch.search.loop import TrialLoop
 from mpsearch.search.meters import Meter
@@ -74,6 +75,9 @@ class Search:
                     self.meters[0], space.candidate(assignment.only(accepted), "build-check"), sys.maxsize
                 )
             self._confirm()
+
+    def on_calibration(self, point: Point) -> dict[str, float] | None:
+        return check_on_calibration(self.setup, self.worker, self.meters[0], point)
 
     def run_again(self, point: Point) -> FinalRun:
         """Runs the winner once more. After the timeout, that is done only for the sake of `--validate-data`."""

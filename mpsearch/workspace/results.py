@@ -18,7 +18,7 @@ from mpsearch.records.manifest import BuildSettings, Figures, Outcome, Scale
 from mpsearch.records.measurement import Choice, OutputScore, Point, Scores, Timing, find_origin
 from mpsearch.records.reasons import Reason
 from mpsearch.records.study import BuildOutcome, Checks, Findings, Request
-from mpsearch.search.choice import choose, finalists, judge, with_confirmations, with_refusals
+from mpsearch.search.choice import choose, finalists, judge, with_checks, with_confirmations
 from mpsearch.similarity.task import task_outcome
 from mpsearch.workspace.store import StoredStudy
 
@@ -42,14 +42,15 @@ class StudyResults:
 
     @classmethod
     def of(cls, model: Model, study: StoredStudy, request: Request, checks: Checks) -> Self:
-        points, confirmations = with_refusals(study.points(), checks), study.confirmations()
+        points, confirmations = with_checks(study.points(), checks), study.confirmations()
         if (fp32 := find_origin(points, "fp32")) is None:
             raise InputError(f"The study in {study.database.label} has no finished trial yet. Run `mpsearch optimize`.")
         if (qps := study.description.qps_without_tf32) and not any(point.qualifies(request.goals) for point in points):
             exact = _as_reference(fp32, qps)
             return cls(model, study, request, checks, [exact if p is fp32 else p for p in points], [exact], True)
         contenders = with_confirmations(finalists(points, fp32, request.goals, confirmations), confirmations)
-        return cls(model, study, request, checks, with_confirmations(points, confirmations), contenders)
+        points = with_checks(with_confirmations(points, confirmations), checks)
+        return cls(model, study, request, checks, points, contenders)
 
     def build_settings(self, point: Point) -> BuildSettings:
         build = self.study.description.build
@@ -140,6 +141,7 @@ class StudyResults:
                 *[verdict.TF32_DROPPED] * (settings != description.build),
                 *(f"A sample {label} could not be checked: {why}." for label, why in unusable.items()),
                 *[verdict.STOPPED_EARLY] * self.stopped_early,
+                *[verdict.CALIBRATION_UNCHECKED] * self._skipped_calibration(point),
                 *self._convolution_warnings(point),
                 *verdict.rare_error_warnings(point, self.checks.rare_errors),
                 *build.warnings,
@@ -195,6 +197,10 @@ class StudyResults:
             *verdict.exclusions(choice, self.points, goals),
             *(f"Warning: {text}" for text in warnings),
         ]
+
+    def _skipped_calibration(self, point: Point) -> bool:
+        needed = self.study.description.data.calibration and point.assignment.precisions
+        return bool(needed) and point.trial not in self.checks.on_calibration
 
     def _convolution_warnings(self, point: Point) -> list[str]:
         description, worst = self.study.description, self.checks.worst_cases.get(point.trial)

@@ -56,7 +56,9 @@ def stream_of(seeds, size=8):
 @pytest.mark.parametrize(("count", "scoring"), [(16, 8), (64, 16), (500, 32)])
 def test_no_sample_both_calibrates_and_scores(count, scoring):
     holdout = hold_out(stream_of([*range(count)] * 2), for_task=False)
-    scored, calibrated = ({x["x"].tobytes() for x in part} for part in (holdout.scoring, holdout.calibration()))
+    scored, calibrated = (
+        {x["x"].tobytes() for x in part} for part in (holdout.scoring, dict(holdout.calibration()).values())
+    )
     assert (len(scored), len(calibrated), scored & calibrated) == (scoring, count - scoring, set())
     assert set(hold_out(stream_of(range(count)[::-1]), for_task=False).names) == set(holdout.names)
 
@@ -65,7 +67,7 @@ def test_memory_does_not_grow_with_the_samples():
     def most_bytes(count):
         tracemalloc.start()
         holdout, seen = hold_out(stream_of(range(count), 256), for_task=False), Statistics(-1)
-        for sample in holdout.calibration():
+        for _, sample in holdout.calibration():
             seen.add(sample["x"])
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -55,6 +55,30 @@ def test_pins_keep_layers_out_of_8_bits():
     assert (found["first"], found["left"], found["last"]) == ("fp32", "int8", "fp16")
 
 
+def test_a_winner_that_fails_on_a_calibration_sample_gives_way(cli):
+    settings = write(dense())
+    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    result = search(settings)
+    assert not result.missed and not layers_in(result)
+    assert worst_error("model.onnx", "out/mixed.onnx", "search") < 0.1
+    fastest = result.trials.loc[result.trials["qps"].idxmax()]
+    assert fastest["int8_mac_share"] > 0.5 and fastest["similarity"] > 0.95 and fastest["objection"] == "not safe"
+    cli("select", "out", "--trial", fastest["trial"], "--no-build-check", status=3)
+
+
+def test_a_sample_that_amplifies_rounding_tests_every_trial():
+    model, sample, shapes = dense()
+    weight = next(tensor for tensor in model.graph.initializer if tensor.name == "w_first")
+    values = onnx.numpy_helper.to_array(weight)
+    weight.CopyFrom(onnx.numpy_helper.from_array(values - values.mean(axis=0), "w_first"))
+    settings = write((model, sample, shapes))
+    np.savez("search/offset.npz", x=sample(0) + 12)
+    result = search(settings)
+    assert "with the values of sample 32, which amplify rounding" in result.manifest.result.variants
+    assert "near a tipping point" in result.verdict and layers_in(result) == {"left", "right", "last"}
+    assert worst_error("model.onnx", "out/mixed.onnx", "search") < 0.1
+
+
 def test_8_bits_are_not_used_where_they_do_not_pay():
     result = search(write(dense(width=32)), shapes="x:8x32")
     assert not layers_in(result) and "It pays more at larger --shapes." in result.verdict

@@ -1,50 +1,49 @@
 """Runs the FP32 model on the samples that set the scales, one at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from mpsearch.analysis.calibration.hard_samples import FragileSamples, LoudSamples
 from mpsearch.analysis.feedback import Feedback
 from mpsearch.analysis.observation import Observer
 from mpsearch.analysis.reference import Reference, Run, run_checked
+from mpsearch.data.holdout import Holdout
 from mpsearch.data.padding import Padding
 from mpsearch.model.inputs import input_specs
-from mpsearch.model.magnitudes import peak
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.formats import FORMATS, FP16
 from mpsearch.records.signature import Outputs, Sample, Variant
 from mpsearch.system.progress import Progress
 
-_MOST_LOUD = 4
-_LOUDER = 1.01
 _PADDED_SAMPLES = 4
 """So many samples are also padded in other ways, since the model must take such inputs too."""
 
 
 def run_calibration(
     observer: Observer,
-    samples: Iterable[Sample],
+    holdout: Holdout,
     observe: Callable[[Outputs], None],
     reference: Reference,
     feedback: Feedback | None,
     headroom: float,
     progress: Progress,
 ) -> list[Variant]:
-    """Returns the few samples that come nearer to FP16's overflow than any of `reference`, which must test them too."""
-    bars = {name: max(top.magnitude, FORMATS[FP16].largest / headroom) for name, top in reference.peaks.items()}
-    loud: list[tuple[int, float, Variant]] = []
+    """Returns the hardest samples, which every trial must pass."""
+    loud, fragile = LoudSamples(reference, headroom), None if feedback else FragileSamples(observer)
     run, padding = observer.run, Padding(input_specs(observer.model), reference.samples[: reference.given])
-    for number, start in enumerate(samples):
-        for variant in padding.variants(start) if number < _PADDED_SAMPLES and not feedback else ():
+    for count, (number, start) in enumerate(holdout.calibration()):
+        for variant in padding.variants(start) if count < _PADDED_SAMPLES and not feedback else ():
             with suppress(CandidateError):
                 observe({**variant.sample, **run(variant.sample)} if variant.kind == "padding" else {})
-        for sample, tensors in _calls(run, start, feedback, f"calibration sample {number}"):
+        for sample, tensors in _calls(run, start, feedback, f"sample {number}"):
             observe(tensors)
-            ratios = [x for name in bars.keys() & tensors.keys() if (x := peak(tensors[name]) / bars[name]) > _LOUDER]
-            if ratios:
-                variant = Variant(f"with the large values of calibration sample {number}", "loud", sample)
-                loud = sorted([*loud, (len(ratios), max(ratios), variant)], key=lambda item: item[:2])[-_MOST_LOUD:]
+            loud.observe(number, sample, tensors)
+            if fragile:
+                fragile.observe(number, sample, tensors)
         progress.advance()
-    return list({variant.label: variant for *_, variant in loud}.values())
+    if fragile:
+        for number, sample, outputs in zip(holdout.numbers, holdout.scoring, reference.outputs, strict=True):
+            fragile.observe(number, sample, outputs)
+    return list((loud.variants() | (fragile.variants() if fragile else {})).values())
 
 
 def _calls(run: Run, start: Sample, feedback: Feedback | None, label: str) -> Iterator[tuple[Sample, Outputs]]:
