@@ -12,7 +12,7 @@ from onnxruntime import quantization
 
 import mpsearch
 from mpsearch.data.calibration_cache import read_cache
-from tests.graphs import parse, samples_in, worst_error
+from tests.graphs import normal, parse, samples_in, save, worst_error
 from tests.quantized_models import attention, convolutional, dense, write
 
 INT8 = "fp32,fp16,int8"
@@ -239,3 +239,15 @@ def test_int8_on_real_shaders(webgpu):
     emulated = search(settings).manifest
     measured = mpsearch.verify(emulated, "model.onnx", data="unseen", backend="webgpu")
     assert not measured.missed and 1 - measured.similarity == pytest.approx(1 - emulated.result.similarity, rel=0.5)
+
+
+def test_a_state_that_starts_at_zero_is_calibrated_along_its_loop():
+    text = """net (float[n, 256] x, float[n, 256] state) => (float[n, 256] next) {
+        [fresh] a = MatMul(x, w) [kept] b = MatMul(state, v) c = Add(a, b) next = Tanh(c) }"""
+    save(parse(text, w=normal(256, 256) / 16, v=normal(256, 256, seed=1) / 32))
+    data = [{"x": normal(4, 256, seed=seed), "state": np.zeros((4, 256), np.float32)} for seed in range(16)]
+    settings = {"data": data, "shapes": "x:4096x256,state:4096x256", "backend": "emulate", "min_similarity": 0.9}
+    result = search(settings, feed_back={"next": "state"}, steps=10, fp16_io=["*"], out="out")
+    scale = next(item.scale for item in result.manifest.scales if item.layer == "kept")
+    assert not result.missed and scale == pytest.approx(1 / 127, rel=0.05)
+    assert "was not run on the samples that set the scales" in result.verdict and layers_in(result) == {"fresh", "kept"}

@@ -16,8 +16,8 @@ from mpsearch.records.signature import Outputs, Sample, Variant
 _MOST_LOUD = 4
 _LOUDER = 1.01
 _MOST_FRAGILE = 2
-_FRAGILE = 2.0
-"""A fragile sample has at least this many times the median error."""
+_FRAGILE = 3.0
+"""A fragile sample has over this many times the median error."""
 
 
 class LoudSamples:

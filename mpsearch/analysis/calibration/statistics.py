@@ -32,7 +32,7 @@ class Statistics:
     def add(self, values: Array) -> None:
         if not values.size:
             return
-        top = float(np.maximum(values.max(), -values.min()))
+        top = abs(float(np.maximum(values.max(), -values.min())))  # The bins have no place for -0.
         if not math.isfinite(top):
             self.finite = False
             return
