@@ -242,11 +242,11 @@ def test_int8_on_real_shaders(webgpu):
 
 
 def test_a_state_that_starts_at_zero_is_calibrated_along_its_loop():
-    text = """net (float[n, 256] x, float[n, 256] state) => (float[n, 256] next) {
+    text = """net (float[n, 1024] x, float[n, 1024] state) => (float[n, 1024] next) {
         [fresh] a = MatMul(x, w) [kept] b = MatMul(state, v) c = Add(a, b) next = Tanh(c) }"""
-    save(parse(text, w=normal(256, 256) / 16, v=normal(256, 256, seed=1) / 32))
-    data = [{"x": normal(4, 256, seed=seed), "state": np.zeros((4, 256), np.float32)} for seed in range(16)]
-    settings = {"data": data, "shapes": "x:4096x256,state:4096x256", "backend": "emulate", "min_similarity": 0.9}
+    save(parse(text, w=normal(1024, 1024) / 32, v=normal(1024, 1024, seed=1) / 64))
+    data = [{"x": normal(4, 1024, seed=seed), "state": np.zeros((4, 1024), np.float32)} for seed in range(16)]
+    settings = {"data": data, "shapes": "x:4096x1024,state:4096x1024", "backend": "emulate", "min_similarity": 0.9}
     result = search(settings, feed_back={"next": "state"}, steps=10, fp16_io=["*"], out="out")
     scale = next(item.scale for item in result.manifest.scales if item.layer == "kept")
     assert not result.missed and scale == pytest.approx(1 / 127, rel=0.05)
