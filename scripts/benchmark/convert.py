@@ -49,8 +49,8 @@ def modelopt_quantize(folder: Path, mode: str) -> onnx.ModelProto:
         return onnx.load(path)
 
 
-def nncf_accuracy_control(folder: Path) -> onnx.ModelProto:
-    """Its metric is mpsearch's similarity on the worst sample, and may drop by 0.1.
+def nncf_accuracy_control(folder: Path, max_drop: float = 0.1) -> onnx.ModelProto:
+    """Its metric is mpsearch's similarity on the worst sample.
 
     It writes unsigned activations, which TensorRT does not take, and refuses to be held to signed ones.
     """
@@ -80,7 +80,7 @@ def nncf_accuracy_control(folder: Path) -> onnx.ModelProto:
         data,
         data,
         similarity,
-        max_drop=0.1,
+        max_drop=max_drop,
         subset_size=len(samples),
         model_type=kind,
     )
@@ -90,6 +90,7 @@ QUANTIZERS = {
     "modelopt-int8": lambda folder: modelopt_quantize(folder, "int8"),
     "modelopt-fp8": lambda folder: modelopt_quantize(folder, "fp8"),
     "nncf": nncf_accuracy_control,
+    "nncf-margin": lambda folder: nncf_accuracy_control(folder, 0.1 / 1.25),  # mpsearch's least margin
 }
 TOOLS = {
     "autocast": autocast,

@@ -62,8 +62,8 @@ def tokenize(repository: str, length: int | None = None, sentences: list[str] = 
 TEXT_AXES = {name: {0: "batch", 1: "tokens"} for name in ("input_ids", "attention_mask")}
 
 
-def t5_encoder(path: Path, repository: str = "google-t5/t5-small") -> Samples:
-    samples = tokenize(repository)
+def t5_encoder(path: Path, repository: str = "google-t5/t5-small", sentences: list[str] = SENTENCES) -> Samples:
+    samples = tokenize(repository, sentences=sentences)
     model = transformers.T5EncoderModel.from_pretrained(repository, attn_implementation="eager")
     export(model, samples, TEXT_AXES, path)
     return samples
@@ -238,6 +238,7 @@ MODELS: dict[str, Callable[[Path], Samples]] = {
     "sst2": sst2,
     "resnet-50-64": lambda path: resnet(path, CALIBRATED_SAMPLES * 3 // 2),
     "minilm-64": lambda path: minilm(path, SENTENCES + MORE_SENTENCES),
+    "t5-small-encoder-64": lambda path: t5_encoder(path, sentences=SENTENCES + MORE_SENTENCES),
 }
 
 

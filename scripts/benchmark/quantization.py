@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from convert import QUANTIZERS
 from environments import ROOT, RUNS, exported, mpsearch, peer, timed
 from scoring import Scorer, element_types, round_honestly, run_all
 
 from mpsearch import Manifest
 
-MODELS = ("resnet-50-64", "minilm-64")
-FORMATS = {"resnet-50-64": ("int8",), "minilm-64": ("int8", "fp8")}
+FORMATS = {"resnet-50-64": ("int8",), "minilm-64": ("int8", "fp8"), "t5-small-encoder-64": ("int8", "fp8")}
+PEERS = {
+    "resnet-50-64": ("modelopt-int8", "nncf", "nncf-margin"),
+    "minilm-64": ("modelopt-int8", "modelopt-fp8", "nncf"),
+}
+MODELS = tuple(FORMATS)
 FLOOR = 0.9
 PEER_SECONDS = 1200
 
@@ -48,17 +51,18 @@ def search(name: str, precisions: str) -> tuple[Path, float]:
 def main(names: list[str]) -> None:
     for name in names or MODELS:
         scorer = Scorer(exported(name))
-        print(f"\n### {name}\n\n| Tool | 8-bit multiply-adds | Error | Estimated QPS | Builds | Seconds |")
-        print("|---|--:|--:|--:|---|--:|")
+        print(f"\n### {name}\n\n| Tool | 8-bit multiply-adds | Error | Validation | Estimated QPS | Builds | Seconds |")
+        print("|---|--:|--:|--:|--:|---|--:|")
         for precisions in ("fp32,fp16", *(f"fp32,fp16,{item}" for item in FORMATS[name])):
             out, seconds = search(name, precisions)
             result = Manifest.load(out / "manifest.json").result
-            figures = f"{judged(scorer, out / 'mixed.onnx')} | {result.qps:,.1f} | {result.built}"
+            unseen = 1 - result.validation_similarity
+            figures = f"{judged(scorer, out / 'mixed.onnx')} | {unseen:.2g} | {result.qps:,.1f} | {result.built}"
             print(f"| mpsearch, {precisions} | {figures} | {seconds:.0f} |", flush=True)
-        for tool in (tool for tool in QUANTIZERS if "fp8" not in tool or "fp8" in FORMATS[name]):
+        for tool in PEERS.get(name, ()):
             path, record = RUNS / name / f"{tool}.onnx", RUNS / name / f"{tool}.json"
             if not record.exists():
                 outcome = timed(peer(tool, exported(name), path), path.with_suffix(".log"), PEER_SECONDS)
                 record.write_text(json.dumps(outcome))
             figures = judged(scorer, path) if path.exists() else "no file |"
-            print(f"| {tool} | {figures} | | | {json.loads(record.read_text())[1]:.0f} |", flush=True)
+            print(f"| {tool} | {figures} | | | | {json.loads(record.read_text())[1]:.0f} |", flush=True)
