@@ -28,6 +28,7 @@ class Space:
         self._problem, model, self._target = problem, problem.model, problem.move.target.value
         # Optuna refuses other choices under a name that a study already has, so each move has names of its own.
         suffix = "" if problem.move.target is FP16 else f" to {self._target}"
+        self._unmoved = "floats" if problem.move.quantizes else "fp32"
         self._reach_name, self._flip_name = f"share of the gain{suffix}", f"flip node{suffix}"
         op_types = np.array([node.op_type for node in model.nodes])
         by_gain = sorted(np.unique(op_types[problem.free]), key=lambda op: -problem.cost.gain[op_types == op].sum())
@@ -39,7 +40,7 @@ class Space:
                 self._sets[f"range {first}:{last + 1} ({kinds}){suffix}"] = model.mask(nodes)
         self.distributions: dict[str, BaseDistribution] = {
             self._reach_name: FloatDistribution(0, 1),
-            **dict.fromkeys(self._sets, CategoricalDistribution((_AS_PLANNED, "fp32", self._target))),
+            **dict.fromkeys(self._sets, CategoricalDistribution((_AS_PLANNED, self._unmoved, self._target))),
             self._flip_name: IntDistribution(-1, model.nodes[-1].index),
         }
         self._position_of = {node.index: node.position for node in reversed(model.nodes)}
@@ -55,7 +56,7 @@ class Space:
         """Returns the parameters that describe an assignment best."""
         moved = self._problem.move.moved(assignment)
         choices = {
-            name: self._target if moved[members].all() else _AS_PLANNED if moved[members].any() else "fp32"
+            name: self._target if moved[members].all() else _AS_PLANNED if moved[members].any() else self._unmoved
             for name, members in self._sets.items()
         }
         return {self._reach_name: self._reach(moved), **choices, self._flip_name: -1}

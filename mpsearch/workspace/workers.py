@@ -20,7 +20,7 @@ from optuna.trial import TrialState
 
 from mpsearch.model.graph import Model
 from mpsearch.records.errors import MpsearchError
-from mpsearch.records.formats import format_version
+from mpsearch.records.formats import format_version, quantized_among
 from mpsearch.records.measurement import Point
 from mpsearch.records.study import BuildOutcome, Checks, Request
 from mpsearch.search.choice import judge
@@ -153,6 +153,8 @@ class TrialRecorder:
         state = TrialState.COMPLETE if values else TrialState.FAIL
         system: dict[str, Any] = constraints_of(point, goals) | {VALUES: values}
         user: dict[str, Any] = {"fp32 layers": measurement.fp32_layers}
+        for precision in quantized_among(self._study.description.precisions):
+            user[f"{precision} layers"] = int(point.assignment.where(precision).sum())
         user |= {"failure": measurement.scores.failure} if measurement.scores.failure else {}
         user |= {"measurement": measurement.model_dump(mode="json")}  # last, since it says that the rest is there
 

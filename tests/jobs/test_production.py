@@ -25,7 +25,7 @@ from tests.graphs import normal, parse, save
 from tests.processes import ROOT
 
 V1, V2 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2"))
-RESCALED, DECODER, QUANTIZED = (V2 / name for name in ("rescaled", "decoder", "quantized"))
+RESCALED, DECODER, QUANTIZED = (V2 / name for name in ("rescaled", "decoder", "calibrated"))
 TEXT = """g (float[n,32] x, float[n,1] gain) => (float[n,32] y) <int64[1] last = {-1}> {
     [first] a = MatMul(x, w) [scale] b = Mul(a, gain) [square] c = Mul(b, b) [mean] d = ReduceMean(c, last)
     [root] e = Sqrt(d) [norm] f = Div(b, e) [second] y = MatMul(f, w) }"""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import optuna
 import pytest
 from onnxruntime import quantization
 
@@ -36,6 +37,8 @@ def test_8_bits_beat_fp16_and_hold_on_unseen_samples(make, precision, built):
     assert outcome.qps > search(settings, "fp32,fp16", out="floats").manifest.result.qps
     assert 0.002 < worst_error("model.onnx", "out/mixed.onnx", "unseen") < 0.1
     assert "24 samples set the 8-bit scales, and 8 others scored them." in result.verdict
+    trial = optuna.load_study(study_name=None, storage="sqlite:///out/study.db").trials[outcome.trial]
+    assert trial.user_attrs[f"{precision} layers"] == len(layers_in(result, precision))
     with Path("out/pareto.csv").open() as file:
         shares = {row["chosen"]: float(row[f"{precision}_mac_share"]) for row in csv.DictReader(file)}
     assert shares["True"] == pytest.approx(outcome.format_shares[precision].multiply_adds) and shares["True"] > 0.3
