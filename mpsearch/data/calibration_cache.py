@@ -17,7 +17,7 @@ _LINE = re.compile(r"(.+):\s*([0-9a-fA-F]{1,8})")
 
 def read_cache(path: Path) -> dict[str, float]:
     """A tensor whose scale is 0 or infinite, as that of a mask is, is left out."""
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).splitlines(), 1) if line.strip()]
     if not lines or not lines[0][1].startswith("TRT-"):
         raise InputError(f"{path} is not a TensorRT calibration cache, whose first line is like {_HEADER}.")
     scales: dict[str, float] = {}
@@ -38,6 +38,6 @@ def to_cache(scales: Iterable[Scale]) -> str:
         for item in map(Scale.without_smoothing, scales)
         if not isinstance(item.scale, tuple)
     }
-    if broken := [name for name in steps if name != name.strip() or "\n" in name]:
+    if broken := [name for name in steps if [name] != name.strip().splitlines()]:
         raise InputError(f"A calibration cache cannot hold the name {broken[0]!r}. Rename that tensor.")
     return "".join([f"{_HEADER}\n", *(f"{name}: {struct.pack('>f', x).hex()}\n" for name, x in steps.items())])

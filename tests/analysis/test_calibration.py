@@ -79,7 +79,9 @@ def test_memory_does_not_grow_with_the_samples():
 CACHE = "TRT-8601-EntropyCalibration2\ninput: 3c010204\n(Unnamed Layer* 3) [Shuffle]:0: 3f800000\nmask: 7f800000\n"
 
 
-@pytest.mark.parametrize("text", [CACHE, CACHE.replace("\n", " \r\n"), f"\ufeff{CACHE}\n\n", CACHE.rstrip()])
+@pytest.mark.parametrize(
+    "text", [*(CACHE.replace("\n", end) for end in ("\n", " \r\n", "\r")), f"\ufeff{CACHE}\n\n", CACHE.rstrip()]
+)
 def test_a_cache_reads_the_same_however_it_was_saved(text):
     Path("a.cache").write_bytes(text.encode())
     assert read_cache(Path("a.cache")) == {"input": pytest.approx(1 / 127), "(Unnamed Layer* 3) [Shuffle]:0": 1.0}
