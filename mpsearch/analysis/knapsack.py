@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.scoring import Screen
+from mpsearch.analysis.scoring import Screen, hardest_samples
 from mpsearch.cost.prices import MoveCost
 from mpsearch.records.formats import Floats, Mask
 from mpsearch.similarity.comparer import LEAST_MARGIN
@@ -67,7 +67,7 @@ class Knapsack:
     def _learn_condition(self, failing: Mask) -> bool:
         """Tries each node under the condition that this set does worst in. Returns whether that one was new."""
         scorer, scores = self._screen.scorer, self._screen.score(self._problem.move.apply(failing))
-        hardest = [index for score in scores.outputs.values() for index, _ in score.worst_samples[:2]]
+        hardest = hardest_samples(scores)
         conditions = [(index, 1.0) for index in (*hardest, *self._screen.samples)]
         conditions += [(index, scorer.headroom) for index in hardest] + scorer.dithered
         worst = max(conditions, key=lambda item: self._noise(item, failing))

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from mpsearch.analysis.accumulators import sums_to_watch
-from mpsearch.analysis.reference import Peak, Reference, Run
+from mpsearch.analysis.reference import Peak, Reference, Run, with_variant
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.backends.protocol import Engine
@@ -25,7 +25,7 @@ from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FLOATS, FORMATS, FP16, Precision
 from mpsearch.records.measurement import Scores, TaskScore
 from mpsearch.records.options import Options
-from mpsearch.records.signature import Outputs, Sample, ShapeProfile, profile_for
+from mpsearch.records.signature import Outputs, Sample, ShapeProfile, Variant, profile_for
 from mpsearch.records.study import FinalRun, Findings, Validation
 from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer, Row, summarize
 from mpsearch.similarity.metrics import AUTO, DEFAULT_FLOORS, Comparison, compare
@@ -65,6 +65,19 @@ def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Colle
         if failure:
             break
     return comparer.scores(rows, failure, labels, reference.task_score(comparer, kept))
+
+
+def compare_each(
+    model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, variants: Iterable[Variant]
+) -> Iterator[Row]:
+    """Compares `run` with `exact` on samples that are not kept. A row is empty if FP32 does not take that sample."""
+    for variant in variants:
+        try:
+            grown = with_variant(model, reference, variant, exact, comparer)
+        except CandidateError:
+            yield {}
+        else:
+            yield grown.compare(comparer, len(reference.samples), run(variant.sample))
 
 
 @dataclass
@@ -214,6 +227,11 @@ def tensors_at_risk(model: Model, reference: Reference, precision: Precision, he
     return [*near, *(name for name in model.touching if name not in peaks and name not in model.constants)]
 
 
+def hardest_samples(scores: Scores) -> list[int]:
+    """Returns the worst few of the user's samples for each output."""
+    return [index for score in scores.outputs.values() for index, _ in score.worst_samples[:_FIRST_SIZE]]
+
+
 def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores) -> Scores:
     """Lowers `cautious` to what is left if values near overflow do overflow, and 8-bit tensors clip or tip."""
     reference, touching, floats = scorer.reference, scorer.model.touching, assignment.unquantized
@@ -228,7 +246,7 @@ def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores
     if not (at_risk or sums or unknown or clips) or scorer.headroom == 1 or not scores.similarity:
         return scores
     unknown |= not reference.peaks.keys() >= set(at_risk)
-    hardest = (index for score in scores.outputs.values() for index, _ in score.worst_samples[:_FIRST_SIZE] if clips)
+    hardest = hardest_samples(scores) if clips else []
     samples = range(len(reference.samples)) if unknown else {*reference.peak_samples(at_risk), *sums, *hardest}
     return scores.at_most(scorer.on(assignment, samples, scorer.headroom).lowest)
 

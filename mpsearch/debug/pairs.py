@@ -10,6 +10,7 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FORMATS
 from mpsearch.records.signature import Outputs
 from mpsearch.rewrite.pairs import Pair, pairs_of
+from mpsearch.similarity.metrics import relative_l2
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,9 @@ def worst_pair(model: Model, assignment: Assignment, tensors: Outputs) -> Harm:
 def _harm(pair: Pair, tensors: Outputs) -> Harm:
     form = FORMATS[pair.precision]
     if pair.is_weight:
-        exact = pair.smoothed_weight()
-        return Harm(pair, float(np.linalg.norm(pair.weight() - exact) / (np.linalg.norm(exact) or 1)), False, 1)
+        return Harm(pair, relative_l2(pair.smoothed_weight(), pair.weight()), False, 1)
     factors, limit = pair.factors.astype(float) if pair.smoothing else 1.0, float(pair.scale) * form.largest
     values = (exact := tensors[pair.tensor].astype(float)) * factors
-    squares = np.square(form.dequantized(values, pair.scale) / factors - exact)
-    error = float(np.sqrt(squares.sum()) / (np.linalg.norm(exact) or 1))
+    rounded = form.dequantized(values, pair.scale) / factors
+    squares, error = np.square(rounded - exact), relative_l2(exact, rounded)
     return Harm(pair, error, 2 * squares[np.abs(values) > limit].sum() > squares.sum(), peak(values) / limit)

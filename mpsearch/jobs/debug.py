@@ -61,6 +61,11 @@ class DebugRequest:
     saturate: bool = False
     ntol: float | None = None
 
+    @property
+    def calibrates(self) -> bool:
+        """A manifest brings its own scales."""
+        return self.precision in QUANTIZED and not self.manifest
+
 
 @dataclass(frozen=True)
 class SavedFault:
@@ -96,7 +101,7 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     _refuse_unused_flags(options, request)
     manifest = Manifest.load(request.manifest) if request.manifest else None
     model, exponents = _model(path, options, manifest, progress)
-    if request.precision in QUANTIZED and not manifest:
+    if request.calibrates:
         inputs = _calibrated(model, options, request.precision, progress)
         assignment, options = _subject(inputs.model, options, request, manifest)
     else:
@@ -140,10 +145,9 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
 
 
 def _refuse_unused_flags(options: Options, request: DebugRequest) -> None:
-    calibrates = request.precision in QUANTIZED and not request.manifest
-    if calibrates and options.rescale:
+    if request.calibrates and options.rescale:
         raise InputError(f"--precision {request.precision} leaves all floats in FP32, which needs no --rescale.")
-    if options.calibration_cache and not calibrates:
+    if options.calibration_cache and not request.calibrates:
         raise InputError("--calibration-cache is for --precision int8 or fp8, with no --manifest. Drop it.")
 
 

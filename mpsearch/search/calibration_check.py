@@ -1,8 +1,9 @@
 """Runs a winner on the samples that set its scales. They cannot show that it is right, only that it is wrong."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 
-from mpsearch.analysis.reference import open_cpu, with_variant
+from mpsearch.analysis.reference import open_cpu
+from mpsearch.analysis.scoring import compare_each
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
@@ -19,15 +20,13 @@ def check_on_calibration(setup: Setup, worker: Worker, meter: Meter, point: Poin
         return None
     worker.progress.stage(f"Trial {point.trial} on the calibration samples", holdout.calibrating)
     exact, rows = open_cpu(model, setup.inputs.options.custom_ops), {}
+    samples = (Variant("", "calibration", sample) for _, sample in holdout.calibration())
     try:
         with closing(meter.build(point.assignment)) as engine:
-            for number, sample in holdout.calibration():
+            for number, row in enumerate(compare_each(model, reference, comparer, exact, engine.run, samples)):
                 worker.deadline.check()
-                grown = None
-                with suppress(CandidateError):
-                    grown = with_variant(model, reference, Variant("", "calibration", sample), exact, comparer)
-                if grown:
-                    rows[number] = grown.compare(comparer, len(reference.samples), engine.run(sample))
+                if row:
+                    rows[number] = row
                 worker.progress.advance()
     except OutOfTimeError:
         return None

@@ -11,11 +11,11 @@ from itertools import chain, islice, zip_longest
 import numpy as np
 
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.reference import open_cpu, with_variant
+from mpsearch.analysis.reference import open_cpu
+from mpsearch.analysis.scoring import compare_each
 from mpsearch.backends.protocol import Engine
 from mpsearch.data.padding import Padding
 from mpsearch.model.inputs import input_specs
-from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
@@ -85,12 +85,6 @@ def _similarities(setup: Setup, engine: Engine, copies: Iterable[Variant]) -> It
     """Yields each copy's similarity by output, which is empty if FP32 does not take that copy."""
     model, reference, comparer = setup.problem.model, setup.reference, setup.comparer
     exact = open_cpu(model, setup.inputs.options.custom_ops)
-    for copy in copies:
-        try:
-            grown = with_variant(model, reference, copy, exact, comparer)
-        except CandidateError:
-            yield {}
-        else:
-            row = grown.compare(comparer, len(reference.samples), engine.run(copy.sample))
-            # A share that is pooled over all samples says nothing of a single one.
-            yield {name: item.similarity for name, item in row.items() if not item.pooled}
+    for row in compare_each(model, reference, comparer, exact, engine.run, copies):
+        # A share that is pooled over all samples says nothing of a single one.
+        yield {name: item.similarity for name, item in row.items() if not item.pooled}

@@ -66,7 +66,7 @@ def test_no_sample_both_calibrates_and_scores(count, scoring):
 def test_memory_does_not_grow_with_the_samples():
     def most_bytes(count):
         tracemalloc.start()
-        holdout, seen = hold_out(stream_of(range(count), 256), for_task=False), Statistics(-1)
+        holdout, seen = hold_out(stream_of(range(count), 256), for_task=False), Statistics(-1, sketches=True)
         for _, sample in holdout.calibration():
             seen.add(sample["x"])
         most = tracemalloc.get_traced_memory()[1]

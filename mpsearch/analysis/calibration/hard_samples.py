@@ -12,6 +12,7 @@ from mpsearch.model.magnitudes import peak
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FORMATS, FP16, Array, is_float
 from mpsearch.records.signature import Outputs, Sample, Variant
+from mpsearch.similarity.metrics import relative_l2
 
 _MOST_LOUD = 4
 _LOUDER = 1.01
@@ -72,5 +73,4 @@ def _error(exact: Array, rounded: Array) -> float:
     if exact.shape != rounded.shape or not is_float(exact.dtype):
         return 0.0
     finite = np.isfinite(exact) & np.isfinite(rounded)
-    wanted, found = exact[finite].astype(float), rounded[finite].astype(float)
-    return float(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) or 1))
+    return relative_l2(exact[finite].astype(float), rounded[finite].astype(float))

@@ -32,8 +32,9 @@ def run_calibration(
     run, padding = observer.run, Padding(input_specs(observer.model), reference.samples[: reference.given])
     for count, (number, start) in enumerate(holdout.calibration()):
         for variant in padding.variants(start) if count < _PADDED_SAMPLES and not feedback else ():
-            with suppress(CandidateError):
-                observe({**variant.sample, **run(variant.sample)} if variant.kind == "padding" else {})
+            if variant.kind == "padding":
+                with suppress(CandidateError):
+                    observe({**variant.sample, **run(variant.sample)})
         for sample, tensors in _calls(run, start, feedback, f"sample {number}"):
             observe(tensors)
             loud.observe(number, sample, tensors)

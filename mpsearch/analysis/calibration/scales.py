@@ -40,7 +40,7 @@ class Calibrator:
         smoothable = (n for reads in self._reads.values() for n, _ in reads if smoothing_axis(model, n) is not None)
         axes = {node.reads[0]: input_channel_axis(node) for node in smoothable}
         names = dict.fromkeys(node.reads[slot] for reads in self._reads.values() for node, slot in reads)
-        self.seen = {name: Statistics(axes.get(name)) for name in names}
+        self.seen = {name: Statistics(axes.get(name), sketches=FP8 in precisions) for name in names}
 
     def observe(self, tensors: Outputs) -> None:
         for name in self.seen.keys() & tensors.keys():

@@ -17,15 +17,15 @@ _SKETCH_ROWS = 128
 
 
 class Statistics:
-    def __init__(self, channel_axis: int | None = None) -> None:
+    def __init__(self, channel_axis: int | None = None, sketches: bool = False) -> None:
         """With an axis, it also keeps the peak and the mean square of each channel."""
         self.peak, self.finite = 0.0, True
         self.channel_peaks: Array | None = None
         self._counts, self.channel_axis = np.zeros(_BINS), channel_axis
         self._channel_squares: Array | float = 0.0
-        self._rows, self._rng = 0, np.random.default_rng(0)
+        self._rows, self._rng, self._sketches = 0, np.random.default_rng(0), sketches and channel_axis == -1
         self.sketch: Array | None = None
-        """With channels last, a few random sums of all rows. It has their second moments, up to chance."""
+        """With `sketches` and channels last, a few random sums of all rows. It has their second moments, roughly."""
         self._log_peaks = np.zeros(3)
         """The count, the sum and the sum of squares of the logarithms of the samples' peaks."""
 
@@ -51,7 +51,7 @@ class Statistics:
             self.channel_peaks = peaks if self.channel_peaks is None else np.maximum(self.channel_peaks, peaks)
             self._channel_squares += np.einsum("ijk,ijk->j", blocks, blocks, dtype=float)
             self._rows += values.size // len(peaks)
-        if self.channel_axis == -1:
+        if self._sketches:
             rows = values.reshape(-1, values.shape[-1])
             sums = self._rng.standard_normal((_SKETCH_ROWS, len(rows)), np.float32) @ rows
             self.sketch = sums if self.sketch is None else self.sketch + sums
