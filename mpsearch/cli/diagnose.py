@@ -9,7 +9,7 @@ import typer
 from mpsearch.cli import flags
 from mpsearch.cli.flags import OUTPUT, SEARCH, SIMILARITY, flag, gather
 from mpsearch.cli.terminal import GOAL_MISSED, Terminal, make_table, plain, terminal
-from mpsearch.records.errors import some
+from mpsearch.records.errors import InputError, some
 
 if TYPE_CHECKING:
     from mpsearch.jobs.inspect import Inspection
@@ -81,6 +81,8 @@ def debug(
         from mpsearch.records.formats import precision_named
 
         request = DebugRequest(mode, find_all, manifest, precision_named(precision), saturate, ntol)
+        if calibration and not request.calibrates:
+            raise InputError("--calibration is for --precision int8 or fp8, with no --manifest. Drop it.")
         # Calibration is refused where no 8-bit format is listed. Here --precision names the format.
         listed = {"precisions": "fp32,fp16,int8"} if calibration or calibration_cache else {}
         result = run_debug(*flags.gather_with_model(context.params | listed), request, screen)

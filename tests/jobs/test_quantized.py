@@ -226,6 +226,12 @@ def test_debug_cuts_out_the_fragile_layer(precision, cli):
     cli(*shlex.split(fault["command"])[1:], status=3)
 
 
+@pytest.mark.parametrize("flag", ["--calibration=max", "--calibration-cache=net.cache"])
+def test_debug_refuses_calibration_that_it_would_not_use(flag, cli):
+    write(dense())
+    assert "is for --precision int8 or fp8" in cli(*DEBUG, "--data", "search", flag, status=2).stderr
+
+
 def test_debug_finds_the_pair_that_clips(cli):
     settings = write(convolutional())
     search(settings)
