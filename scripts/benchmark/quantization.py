@@ -51,7 +51,8 @@ def search(name: str, precisions: str) -> tuple[Path, float]:
 def main(names: list[str]) -> None:
     for name in names or MODELS:
         scorer = Scorer(exported(name))
-        print(f"\n### {name}\n\n| Tool | 8-bit multiply-adds | Error | Validation | Estimated QPS | Builds | Seconds |")
+        print(f"\n### {name}\n")
+        print("| Tool | 8-bit multiply-adds | Error | Validation | Estimated QPS on an L4 | Builds | Seconds |")
         print("|---|--:|--:|--:|--:|---|--:|")
         for precisions in ("fp32,fp16", *(f"fp32,fp16,{item}" for item in FORMATS[name])):
             out, seconds = search(name, precisions)
