@@ -9,7 +9,7 @@ import numpy as np
 from mpsearch.analysis.groups import find_groups, find_twins
 from mpsearch.cost.prices import MoveCost, Prices
 from mpsearch.cost.quantization import poor_shapes
-from mpsearch.cost.work import Work, cpu_seconds
+from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model
 from mpsearch.model.sums import Reduction
 from mpsearch.records.assignment import Assignment, Move
@@ -37,12 +37,10 @@ class Problem:
     move: Move
     offered: Mask
     """The nodes that this move is meant for."""
-    calls: float = 1.0
-    """How many calls of the model a sample takes."""
+    run_seconds: float
+    """About how long two cores take to emulate one sample."""
     near_decisions: Mapping[int, Reason] = field(default_factory=dict)
     """The nodes that a guard keeps out of 8 bits."""
-    sample_size: float = 1.0
-    """The share of `work` that one call on a sample does."""
 
     @cached_property
     def cost(self) -> MoveCost:
@@ -110,9 +108,7 @@ class Problem:
 
         Budgets are counted in these and not by the clock, so that a seed gives one result on every machine.
         """
-        weights = sum(array.size for array in self.model.constants.values())
-        arithmetic = cpu_seconds(self.work.multiply_adds, self.work.activations) * self.sample_size + weights * 4e-10
-        return int(seconds / (self.calls * (arithmetic + 2e-5 * self.work.calls.sum()) + 1e-3 + extra))
+        return int(seconds / (self.run_seconds + extra))
 
 
 def always_wide(model: Model, precision: Precision, accumulate: Accumulate) -> Mask:

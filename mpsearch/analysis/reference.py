@@ -214,7 +214,8 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
     if not comparer.goals.passes(scores):
         raise CandidateError("the metric fails even FP32's own outputs")
     # Where a whole row is masked, everything is at the mask's value by design, and needs no headroom.
-    return replace(grown, peaks=reference.peaks) if variant.kind == "empty row" else grown
+    # Shifted copies join when the emulator has already been opened for these peaks.
+    return replace(grown, peaks=reference.peaks) if variant.kind in ("empty row", "shifted") else grown
 
 
 def _has_nan_or_inf(values: np.ndarray) -> bool:

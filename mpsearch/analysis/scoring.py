@@ -114,14 +114,28 @@ class EmulatedScorer:
         stressed = {key: set(names) for key, names in self.stressed.items()}
         sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if sum(sizes) < _SMALL_TENSOR * len(sizes) else 1
+        # Each run says whether it has TF32.
         self.emulator = Emulator(
-            model, kernels, self.custom_ops, stressed, (), self.watched, self._threads > 1, on_demand
+            model,
+            replace(kernels, tf32=True),
+            self.custom_ops,
+            stressed,
+            (),
+            self.watched,
+            self._threads > 1,
+            on_demand,
         )
         self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
 
-    def without_tf32(self) -> Self:
+    def with_tf32(self, tf32: bool) -> Self:
         scorer = copy.copy(self)
-        scorer.kernels = replace(self.kernels, tf32=False)
+        scorer.kernels = replace(self.kernels, tf32=tf32)
+        return scorer
+
+    def with_variants(self, reference: Reference) -> Self:
+        """Returns a scorer for a reference that has this one's samples and peaks, and more variants after them."""
+        scorer = copy.copy(self)
+        scorer.reference = reference
         return scorer
 
     def afresh(self) -> Self:

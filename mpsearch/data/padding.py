@@ -70,8 +70,8 @@ class Padding:
             result[length.of] = sample[length.of].take(np.arange(size) % used_length, length.axis)
         return self.at_full_length(result)
 
-    def shifted(self, sample: Sample, rng: np.random.Generator) -> Iterator[Sample]:
-        """Yields the sample with its signals and images rolled by each amount, in random order. Padding stays put."""
+    def shifted(self, sample: Sample, rng: np.random.Generator) -> Iterator[tuple[int, Sample]]:
+        """Yields each amount in random order, and the sample with its signals and images, but no padding, rolled."""
         axes = {}
         for spec in self._specs:
             array, is_mask = sample[spec.name], any(mask.name == spec.name for mask in self.masks)
@@ -85,7 +85,7 @@ class Padding:
             for name, positions in used.items():
                 along = np.moveaxis(result[name], axes[name], 0)
                 along[positions] = along[np.roll(positions, amount)]
-            yield result
+            yield int(amount), result
 
     def _used_positions(self, sample: Sample, name: str, axis: int) -> Array:
         """Returns the positions along an input's axis that no row pads."""

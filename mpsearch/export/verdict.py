@@ -24,8 +24,8 @@ STOPPED_EARLY = (
     "Run it again with more --timeout or --trials."
 )
 TF32_DROPPED = (
-    "TF32 is off, because no trial reaches this floor with it. `mpsearch optimize` with this floor searches without "
-    "TF32, and may find a faster answer."
+    "TF32 is off, because no trial reaches this floor with it. `mpsearch optimize` with this floor and --no-tf32 may "
+    "find a faster answer."
 )
 EARLIER_RELEASE = (
     "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
@@ -158,7 +158,8 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
         )
     yield from _about_scales(manifest)
     if result.variants and choice.point.qualifies(goals):
-        yield f"It also holds on samples derived from yours: {'; '.join(result.variants)}."
+        labels = dict.fromkeys(re.sub(r"sample \d+ shifted by \d+", "a sample shifted", x) for x in result.variants)
+        yield f"It also holds on samples derived from yours: {'; '.join(labels)}."
     if (worst := result.worst_case_similarity) is not None and worst >= goals.usual_floor:
         yield f"If TensorRT gives its convolutions FP16 accumulators, the similarity is {worst:.6g} (emulated)."
     if result.built:
@@ -204,26 +205,45 @@ def convolution_warning(count: int, worst_case: float | None) -> str:
     )
 
 
-def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors]) -> Iterator[str]:
-    """A point that was not run on the shifted copies is warned of by one that was."""
-    trial = point.trial if point.trial in by_trial else max(by_trial, key=lambda at: by_trial[at].failed, default=None)
-    if trial is None or not (found := by_trial[trial]).failed or not point.assignment.precisions:
-        return
-    who, rest = ("It is", "") if trial == point.trial else (f"Trial {trial} is", " This trial was not run on them.")
-    yield (
-        f"{who} below the floor on {found.failed} of {found.copies} shifted copies of your samples, down to "
-        f"{found.lowest:.4g} ({point.measurement.similarity_source}).{rest} Expect such errors on some real inputs. "
-        "Check many with --validate-data, or judge by your task with --max-drop."
-    )
+def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals: Goals) -> Iterator[str]:
+    """Says what the shifted copies leave open about the point that is exported."""
+    own, others_fail = by_trial.get(point.trial), any(item.fails(goals) for item in by_trial.values())
+    if own and own.fails(goals):
+        remedy = "" if point.assignment.precisions else " TF32 is the only rounding in it, so try --no-tf32."
+        yield f"It {_on_copies(point, own, goals)}.{remedy}"
+    elif others_fail or (own and not own.complete):
+        cause = "Other trials fail on rare inputs" if others_fail else "The check for rare errors was cut short"
+        tried = f"passes {own.copies:,} shifted copies" if own else "was not run on shifted copies"
+        yield (
+            f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
+            "Check many with --validate-data."
+        )
 
 
-def exclusions(choice: Choice, points: Sequence[Point], goals: Goals) -> Iterator[str]:
-    """Names the trials that are above the floor and would be on the front, but for a margin or a refusal."""
+def _on_copies(point: Point, found: RareErrors, goals: Goals) -> str:
+    count = f"{found.failed:,} of {found.copies:,} " * (found.complete and found.floors == goals.floors)
+    source = point.measurement.similarity_source
+    return f"is below the floor on {count}shifted copies of your samples, down to {found.lowest:.4g} ({source})"
+
+
+def exclusions(
+    choice: Choice, points: Sequence[Point], goals: Goals, shifted: Mapping[int, RareErrors]
+) -> Iterator[str]:
+    """Names the trials above the floor that would be on the front, but for a margin, a rare error or a refusal."""
     excluded: dict[str | None, list[Point]] = {}
     for point in sorted(points, key=lambda point: -point.speed(goals.objective)):
         beaten = any(other.dominates(point, goals.objective) for other in choice.front)
         if point.trial != choice.point.trial and not beaten:
-            excluded.setdefault(point.objection(goals), []).append(point)
+            objection = point.objection(goals)
+            is_rare = objection == "not safe" and point.trial in shifted and shifted[point.trial].fails(goals)
+            excluded.setdefault("rare errors" if is_rare else objection, []).append(point)
+    if rare := excluded.get("rare errors"):
+        first, *others = sorted(rare, key=lambda point: not shifted[point.trial].complete)
+        also = f" Such copies rule out {_trials(others)} too." if others else ""
+        yield (
+            f"Trial {first.trial} is left off the front: it {_on_copies(first, shifted[first.trial], goals)}.{also} "
+            "If rare errors do you no harm, lower --min-similarity, or judge by your task with --max-drop."
+        )
     if unsafe := excluded.get("not safe"):
         expected = min(score.cautious for score in unsafe[0].measurement.scores.outputs.values())
         yield (

@@ -188,7 +188,9 @@ class Outcome(Figures):
     worst_case_similarity: float | None = Field(None, description="Emulated, if convolutions accumulate in FP16.")
     built: bool | None = Field(None, description="Whether TensorRT built the mixed model; null if it was not tried.")
     builder: str | None = Field(None, description="The TensorRT that was tried, with its version.")
-    variants: tuple[str, ...] = Field((), description="The derived samples that were tried: corners and padding.")
+    variants: tuple[str, ...] = Field(
+        (), description="The derived samples that were tried: corners, padding and shifts."
+    )
     warnings: tuple[str, ...] = Field((), description="What was not checked, as the verdict says it.")
     fp32: Figures | None = None
     all_fp16: Figures | None = None

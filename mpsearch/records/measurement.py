@@ -53,7 +53,7 @@ class OutputScore(Record):
     worst_samples: tuple[tuple[int, float], ...] = ()
     """The index and similarity of the few worst samples."""
     worst_variant: tuple[str, float] | None = None
-    """The label and similarity of the worst derived sample: a corner of the shapes, or more padding."""
+    """The label and similarity of the worst derived sample: a corner of the shapes, more padding, or a shift."""
 
     @property
     def lowest(self) -> float:

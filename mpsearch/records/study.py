@@ -151,8 +151,19 @@ class RareErrors(Record):
 
     copies: int
     failed: int
-    """How many of them are below a floor."""
+    """How many of them are below one of `floors`."""
+    floors: dict[str, float] = {}
     lowest: float
+    by_output: dict[str, float] = {}
+    """The lowest similarity of each output."""
+    complete: bool = True
+    """False if it was stopped, by a failure or by the clock."""
+
+    def similarity(self, output: str) -> float:
+        return self.by_output.get(output, self.lowest)
+
+    def fails(self, goals: Goals) -> bool:
+        return any(self.similarity(name) < floor for name, floor in goals.floors.items())
 
 
 class Checks(Record):
@@ -194,7 +205,6 @@ class FinalRun(Record):
     """The similarity on the search's samples, by output and metric."""
     validation: Validation | None = None
     worst_case: float | None = None
-    rare_errors: RareErrors | None = None
     notes: tuple[str, ...] = ()
     """Further sentences for the verdict, which no manifest keeps."""
     warnings: tuple[str, ...] = ()
@@ -202,7 +212,7 @@ class FinalRun(Record):
 
     def added_to(self, checks: Checks, trial: int) -> Checks:
         """Returns the checks with what this run of that trial found."""
-        found = {"validations": self.validation, "worst_cases": self.worst_case, "rare_errors": self.rare_errors}
+        found = {"validations": self.validation, "worst_cases": self.worst_case}
         update = {key: getattr(checks, key) | {trial: value} for key, value in found.items() if value is not None}
         return checks.model_copy(update=update)
 

@@ -89,12 +89,16 @@ def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Meas
 
 
 def with_checks(points: Sequence[Point], checks: Checks) -> list[Point]:
-    """Marks the points that do not build, and expects no more of any than it gave on the calibration samples."""
+    """Marks the points that do not build, and expects no more of any than it gave on further samples."""
     refused = list(checks.refused)
 
     def checked(point: Point) -> Point:
+        scores = point.measurement.scores
         if found := checks.on_calibration.get(point.trial):
-            scores = point.measurement.scores.at_most(found)
+            scores = scores.at_most(found)
+        if shifted := checks.rare_errors.get(point.trial):
+            scores = scores.at_most({name: shifted.similarity(name) for name in scores.outputs})
+        if scores is not point.measurement.scores:
             point = replace(point, measurement=point.measurement.model_copy(update={"scores": scores}))
         return replace(point, refused=True) if point.assignment.narrowed[refused].any() else point
 

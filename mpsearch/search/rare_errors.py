@@ -1,90 +1,102 @@
-"""Looks for errors that are too rare for a few samples to show, by running shifted copies of the samples.
+"""Runs a winner on shifted copies that the search has not seen. One that is below the floor on any is not safe."""
 
-A model with a near-hard choice inside, such as attention with very large scores, goes wrong where two values almost
-tie. Any rounding before that choice can flip it, so a few more FP32 layers seldom help. The user is told the rate.
-"""
-
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
-from itertools import chain, islice, zip_longest
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import chain, islice, tee
 
 import numpy as np
 
-from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.reference import open_cpu
 from mpsearch.analysis.scoring import compare_each
-from mpsearch.backends.protocol import Engine
-from mpsearch.data.padding import Padding
-from mpsearch.model.inputs import input_specs
+from mpsearch.analysis.shifted import LEAST_COPIES, copies_to_try, judged, shifted_copies
+from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
-from mpsearch.records.signature import Variant, annotated, extras_of
+from mpsearch.records.signature import Variant
 from mpsearch.records.study import RareErrors
 from mpsearch.search.meters import Meter
 from mpsearch.search.setup import Setup
 from mpsearch.search.study import Worker
 from mpsearch.system.progress import OutOfTimeError
 
-_MOST_COPIES = 128
-"""This many show an error of one input in 40 with a chance of 95%."""
-_LEAST_COPIES = 16
-_USUAL_SECONDS = 2
-_SECONDS_IN_DOUBT = 100
 _WIDE_MARGIN = 2.0
 """A margin of this many times the worst error means that the error differs much between samples."""
 
 
-def look_for_rare_errors(setup: Setup, worker: Worker, meter: Meter, point: Point) -> RareErrors | None:
-    """Stops at the deadline. Returns None if no copy was judged.
+class RareErrorCheck:
+    """Every point gets the same copies, and first those that an earlier point failed on."""
 
-    Raises CandidateError if the point fails to run on a copy that FP32 takes.
-    """
-    problem, floors = setup.problem, setup.problem.goals.floors
-    can_copy = setup.survey.on_cpu and not setup.reference.loops
-    if not (can_copy and any(floors.values()) and point.assignment.precisions and point.qualifies(problem.goals)):
-        return None
-    findings = worker.study.findings(problem.move.target)
-    amplifies = bool(findings and findings.has_rounding_faults and not problem.move.quantizes)
-    count = _copies_to_try(problem, point, amplifies)
-    if (first := next(copies := islice(_shifted_copies(setup), count), None)) is None:
-        return None
-    worker.progress.stage("Shifted samples", count)
-    rows = []
-    with suppress(OutOfTimeError), closing(meter.build(point.assignment)) as engine:
-        for row in _similarities(setup, engine, chain([first], copies)):
-            rows.append(row)
-            worker.progress.advance()
-            worker.deadline.check()
-    if not (rows := [row for row in rows if row]):
-        return None
-    failed = sum(any(similarity < floors[name] for name, similarity in row.items()) for row in rows)
-    return RareErrors(copies=len(rows), failed=failed, lowest=min(min(row.values()) for row in rows))
+    def __init__(self, setup: Setup, worker: Worker, meter: Meter) -> None:
+        self._setup, self._worker, self._meter, self._goals = setup, worker, meter, setup.problem.goals
+        self._failing: list[Variant] = []
+        self._tried: set[int] = set()
 
+    def run(self, point: Point, known: Mapping[int, RareErrors]) -> RareErrors | None:
+        """Returns None if there is nothing new to learn of this point. `known` holds earlier results by trial."""
+        setup, goals = self._setup, self._goals
+        rounds = point.assignment.precisions or setup.kernels.tf32
+        if not (rounds and setup.survey.on_cpu and any(goals.floors.values()) and point.qualifies(goals)):
+            return None
+        if point.trial in self._tried or (point.trial in known and known[point.trial].complete):
+            return None
+        self._tried.add(point.trial)
+        others_fail = any(item.fails(goals) for item in known.values())
+        rows, complete = list[Mapping[str, float]](), True
+        try:
+            for row in self._rows(point, self._count(point, others_fail)):
+                rows.append(row)
+                # The first point that fails runs on all copies, so that the user learns the rate.
+                hurried = len(rows) >= LEAST_COPIES and self._worker.deadline.has_timed_out()
+                if hurried or (others_fail and self._is_below(row)):
+                    raise OutOfTimeError
+        except OutOfTimeError:
+            complete = False
+        except CandidateError:
+            rows.append(dict.fromkeys(goals.floors, 0.0))
+        if not rows:
+            return None
+        lowest = {name: min(row.get(name, 1.0) for row in rows) for name in goals.floors}
+        return RareErrors(
+            copies=len(rows),
+            failed=sum(map(self._is_below, rows)),
+            floors=goals.floors,
+            lowest=min(lowest.values()),
+            by_output=lowest,
+            complete=complete,
+        )
 
-def _copies_to_try(problem: Problem, point: Point, has_rounding_faults: bool) -> int:
-    """Returns how many copies are worth their time. A model that may amplify rounding gets many more."""
-    scores, count = point.measurement.scores, min(problem.runs_in(_USUAL_SECONDS) // 2, _MOST_COPIES)
-    if point.assignment.quantized.any() and not has_rounding_faults:
-        return max(count, _LEAST_COPIES)  # Its margin is wide for clipping, which says nothing of rare errors.
-    uneven = any(1 - item.cautious > _WIDE_MARGIN * (1 - item.similarity) > 0 for item in scores.outputs.values())
-    if has_rounding_faults or uneven:
-        return int(np.clip(problem.runs_in(_SECONDS_IN_DOUBT) // 2, _LEAST_COPIES, _MOST_COPIES))
-    return count if count >= _LEAST_COPIES else 0
+    def _is_below(self, row: Mapping[str, float]) -> bool:
+        return any(similarity < self._goals.floors[name] for name, similarity in row.items())
 
+    def _count(self, point: Point, others_fail: bool) -> int:
+        problem, variants = self._setup.problem, self._setup.reference.variants.values()
+        findings = self._worker.study.findings(problem.move.target)
+        rounding_faults = bool(findings and findings.has_rounding_faults and not problem.move.quantizes)
+        if others_fail or rounding_faults or any(variant.kind == "shifted" for variant in variants):
+            return copies_to_try(problem.run_seconds, in_doubt=True)
+        if point.assignment.quantized.any():
+            # Its margin is wide for clipping, which says nothing of rare errors.
+            return max(copies_to_try(problem.run_seconds, in_doubt=False), LEAST_COPIES)
+        scores = point.measurement.scores.outputs.values()
+        uneven = any(1 - item.cautious > _WIDE_MARGIN * (1 - item.similarity) > 0 for item in scores)
+        return copies_to_try(problem.run_seconds, uneven)
 
-def _shifted_copies(setup: Setup) -> Iterator[Variant]:
-    """Yields a copy of each of the user's samples in turn, until they have no new shift left."""
-    given, rng = setup.reference.samples[: setup.reference.given], np.random.default_rng(setup.inputs.options.seed)
-    padding, samples = Padding(input_specs(setup.problem.model), given), given[:_MOST_COPIES]
-    for copies in zip_longest(*(padding.shifted(sample, rng) for sample in samples)):
-        for sample, copy in zip(samples, copies, strict=True):
-            if copy:
-                yield Variant("that is shifted", "shifted", annotated(copy, extras_of(sample)))
-
-
-def _similarities(setup: Setup, engine: Engine, copies: Iterable[Variant]) -> Iterator[dict[str, float]]:
-    """Yields each copy's similarity by output, which is empty if FP32 does not take that copy."""
-    model, reference, comparer = setup.problem.model, setup.reference, setup.comparer
-    exact = open_cpu(model, setup.inputs.options.custom_ops)
-    for row in compare_each(model, reference, comparer, exact, engine.run, copies):
-        # A share that is pooled over all samples says nothing of a single one.
-        yield {name: item.similarity for name, item in row.items() if not item.pooled}
+    def _rows(self, point: Point, count: int) -> Iterator[Mapping[str, float]]:
+        """Yields the similarities on each copy that FP32 takes."""
+        setup, worker, options = self._setup, self._worker, self._setup.inputs.options
+        model, reference, labels = setup.problem.model, setup.reference, {item.label for item in self._failing}
+        drawn = islice(shifted_copies(model, reference, np.random.default_rng(options.seed)), count)
+        copies = chain(list(self._failing), (item for item in drawn if item.label not in labels))
+        if (first := next(copies, None)) is None:
+            return
+        worker.deadline.check()
+        worker.progress.stage(f"Trial {point.trial} on shifted samples", count)
+        exact, (copies_to_run, kept) = open_cpu(model, options.custom_ops), tee(chain([first], copies))
+        with closing(self._meter.build(point.assignment)) as engine:
+            for row in compare_each(model, reference, setup.comparer, exact, engine.run, copies_to_run):
+                copy, found = next(kept), judged(row, self._goals)
+                if self._is_below(found) and copy.label not in labels:
+                    self._failing.append(copy)
+                if found:
+                    yield found
+                worker.progress.advance()
+                worker.deadline.check()

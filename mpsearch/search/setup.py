@@ -17,6 +17,7 @@ from mpsearch.analysis.observation import Observation, open_observer
 from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes
 from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
+from mpsearch.analysis.shifted import with_hard_copies
 from mpsearch.analysis.tracing import Trace, trace
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
@@ -26,6 +27,7 @@ from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.cost.kernels import Kernels
 from mpsearch.cost.prices import Prices, share_prices
 from mpsearch.cost.roofline import roofline
+from mpsearch.cost.work import Work, cpu_seconds
 from mpsearch.data.samples import Samples, load_samples
 from mpsearch.export.manifest import Manifest
 from mpsearch.export.verdict import tf32_warning, tipping_warning
@@ -52,6 +54,8 @@ from mpsearch.search.moves import where_shapes_allow
 from mpsearch.similarity.comparer import Comparer, with_output_names
 from mpsearch.system.progress import Deadline, Progress
 
+_HARD_COPIES_SHARE = 0.2
+"""Looking for hard samples may take this share of the time that is left."""
 log = logging.getLogger(__name__)
 
 
@@ -279,14 +283,18 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     guarded = {**survey.decided, **seen.overflowing_beyond(model, options.headroom), **survey.guarded}
     kernels, screen, objection, warnings = inputs.platform.kernels, None, None, seen.warnings
     kernels = replace(kernels, tf32=kernels.tf32 and options.tf32 and any(n.kind is Kind.HEAVY for n in model.nodes))
+    run_seconds = _run_seconds(survey, work)
     progress.stage("Emulator")
     if survey.on_cpu:
         references = [seen.reference, *filter(None, [unseen])]
         scorer = EmulatedScorer(model, references, seen.comparer, kernels, options, deadline, ranges_only)
+        if not ranges_only:
+            with deadline.limited(_HARD_COPIES_SHARE):
+                scorer = scorer.with_variants(with_hard_copies(scorer, run_seconds, progress))
         if kernels.tf32 and "tf32" not in options.model_fields_set and not ranges_only:
             with deadline.limited(None):
                 objection = _objection_to_tf32(scorer, survey.decided)
-        screen = Screen(scorer.without_tf32() if objection else scorer)
+        screen = Screen(scorer.with_tf32(False) if objection else scorer)
         guarded = _overflowing_sums(screen.scorer, options.accumulate) | guarded
     if objection:
         warnings = (*warnings, tf32_warning(objection))
@@ -298,29 +306,34 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     seconds = roofline(model, work, inputs.platform.card, kernels)
     prices = seconds if options.objective == "qps" else share_prices(seconds.lowering, work)
     move = Move.of(model.all_fp32(), first := options.precisions[1], always_wide(model, first, options.accumulate))
-    goals, calls = seen.comparer.goals, max(seen.reference.calls.values(), default=1)
-    # 8 bits pay at large batches, and so their QPS is often taken at shapes far beyond the samples'.
-    size = _relative_size(seen.reference.samples[: seen.reference.given], inputs.samples.timing) if model.scales else 1
     held |= {node.position: Cause.BEHIND_PLUGIN() for node in model.nodes if node.lock == Cause.BEHIND_PLUGIN()}
     problem = Problem(
         model,
         work,
         prices,
-        goals,
+        seen.comparer.goals,
         options.precisions,
         options.accumulate,
         held,
         pinned_fp16,
         move,
         where_shapes_allow(model, work, first),
-        calls,
+        run_seconds,
         survey.near_decisions,
-        size,
     )
     earlier: list[tuple[Assignment, Origin]] = [(assignment, "manifest") for assignment in survey.seeds]
-    return Setup(
-        survey, inputs, problem, seen.comparer, seconds, kernels, seen.reference, unseen, screen, earlier, warnings
-    )
+    reference = screen.scorer.reference if screen else seen.reference
+    return Setup(survey, inputs, problem, seen.comparer, seconds, kernels, reference, unseen, screen, earlier, warnings)
+
+
+def _run_seconds(survey: Survey, work: Work) -> float:
+    """Returns about how long two cores take to emulate one sample."""
+    model, reference = survey.inputs.model, survey.seen.reference
+    # 8 bits pay at large batches, and so their QPS is often taken at shapes far beyond the samples'.
+    size = _relative_size(reference.samples[: reference.given], survey.inputs.samples.timing) if model.scales else 1
+    weights = sum(array.size for array in model.constants.values())
+    arithmetic = cpu_seconds(work.multiply_adds, work.activations) * size + weights * 4e-10
+    return float(max(reference.calls.values(), default=1) * (arithmetic + 2e-5 * work.calls.sum()) + 1e-3)
 
 
 def _relative_size(samples: Sequence[Sample], timing: Sample) -> float:
@@ -337,7 +350,8 @@ def _objection_to_tf32(scorer: EmulatedScorer, decided: Collection[int]) -> str 
     scores = scorer.on(model.all_fp32(), range(len(scorer.reference.samples)))
     if scorer.comparer.goals.passes(scores):
         return None
-    return f"with it even FP32 misses the floor or its margins (similarity {scores.similarity:.6g}, emulated)"
+    lowest = min(scores.lowest.values())
+    return f"with it even FP32 misses the floor or its margins (similarity {lowest:.6g}, emulated)"
 
 
 def _overflowing_sums(scorer: EmulatedScorer, accumulate: Accumulate) -> dict[int, Reason]:

@@ -11,17 +11,16 @@ from mpsearch.analysis.noise import allowed_noise
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.scoring import final_run
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import QUANTIZED, Precision
 from mpsearch.records.measurement import Point, find_origin
-from mpsearch.records.study import FinalRun, Findings
+from mpsearch.records.study import Checks, FinalRun, Findings
 from mpsearch.search.calibration_check import check_on_calibration
 from mpsearch.search.confirm import Confirmation
 from mpsearch.search.loop import TrialLoop
 from mpsearch.search.meters import Meter
 from mpsearch.search.moves import next_problem
 from mpsearch.search.planner import Planner
-from mpsearch.search.rare_errors import look_for_rare_errors
+from mpsearch.search.rare_errors import RareErrorCheck
 from mpsearch.search.setup import Setup
 from mpsearch.search.space import Space
 from mpsearch.search.study import Worker
@@ -39,7 +38,7 @@ class Search:
         self.setup, self.meters, self.worker = setup, meters, worker
         self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
-        self._trials = self._policy.trials
+        self._trials, self._rare_errors = self._policy.trials, RareErrorCheck(setup, worker, meters[0])
         self.problems: dict[Precision, Problem] = {}
         """The problem of each move that it has come to."""
         self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
@@ -76,8 +75,15 @@ class Search:
                 )
             self._confirm()
 
-    def on_calibration(self, point: Point) -> dict[str, float] | None:
-        return check_on_calibration(self.setup, self.worker, self.meters[0], point)
+    def check_further(self, point: Point, checks: Checks) -> Checks | None:
+        """Runs a winner on the calibration samples, or else on shifted ones. Returns None if nothing new is learned."""
+        if point.trial not in checks.on_calibration and (
+            found := check_on_calibration(self.setup, self.worker, self.meters[0], point)
+        ):
+            return checks.model_copy(update={"on_calibration": checks.on_calibration | {point.trial: found}})
+        if shifted := self._rare_errors.run(point, checks.rare_errors):
+            return checks.model_copy(update={"rare_errors": checks.rare_errors | {point.trial: shifted}})
+        return None
 
     def run_again(self, point: Point) -> FinalRun:
         """Runs the winner once more. After the timeout, that is done only for the sake of `--validate-data`."""
@@ -88,12 +94,6 @@ class Search:
                     lambda: meter.build(assignment), setup.reference, setup.validation, setup.comparer, self._options
                 )
                 final = final.model_copy(update={"worst_case": meter.worst_case(assignment)})
-        if self._deadline.remaining() and not final.missed:
-            try:
-                found = look_for_rare_errors(setup, self.worker, meter, point)
-                final = final.model_copy(update={"rare_errors": found})
-            except CandidateError as error:
-                final = final.model_copy(update={"missed": (f"The chosen model failed on a shifted sample: {error}",)})
         unchecked = bool(setup.validation and not final.validation and not final.missed)
         interrupted = ("The run was interrupted, so --validate-data was not checked.",) * unchecked
         return final.model_copy(update={"warnings": (*setup.survey.validation_warnings, *interrupted, *meter.warnings)})

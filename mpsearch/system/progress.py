@@ -29,7 +29,11 @@ class Deadline:
 
     def __init__(self, seconds: float | None = None) -> None:
         self.cancelled = threading.Event()
-        self._end = time.monotonic() + (seconds or math.inf)
+        self._end = self._timeout = time.monotonic() + (seconds or math.inf)
+
+    def has_timed_out(self) -> bool:
+        """Tells whether `--timeout` has passed, in a block that it does not end too."""
+        return time.monotonic() > self._timeout
 
     def remaining(self) -> float:
         return 0.0 if self.cancelled.is_set() else max(0.0, self._end - time.monotonic())

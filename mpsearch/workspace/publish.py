@@ -15,7 +15,7 @@ from mpsearch.export.manifest import Fingerprint, Manifest, write_model
 from mpsearch.export.report import Conclusion, render_report
 from mpsearch.export.tables import front_row, to_csv, trial_rows
 from mpsearch.export.verdict import Pattern, find_patterns, goals_in_words, why_chosen
-from mpsearch.records.measurement import Choice, Point
+from mpsearch.records.measurement import Choice
 from mpsearch.records.study import BuildOutcome, Checks, FinalRun
 from mpsearch.search.stages import Search
 from mpsearch.system.files import read_text
@@ -70,7 +70,7 @@ def settle(
 ) -> Winner:
     """With a `search`, the front is measured again with the refused nodes in FP32.
 
-    A winner that fails on the search's calibration samples gives way to the next.
+    A winner that fails on the search's calibration samples or on shifted ones gives way to the next.
     """
     model, study, request, checks = results.model, results.study, results.request, results.checks
     for _ in range(_MOST_ROUNDS):
@@ -79,7 +79,7 @@ def settle(
             front = StudyResults.of(model, study, request, Checks()).contenders
             search.mend((point.assignment for point in front), checks.refused)
         results = StudyResults.of(model, study, request, checks) if checks.refusals else results
-        while search and (grown := _with_calibration_check(results.choose(trial).point, checks, search)):
+        while search and (grown := search.check_further(results.choose(trial).point, checks)):
             results = StudyResults.of(model, study, request, checks := grown)
         choice = results.choose(trial)
         if choice.point.refused:
@@ -93,13 +93,6 @@ def settle(
         return Winner(replace(results, checks=checks), choice, outcome)
     missed = f"{_MOST_ROUNDS} winners in a row do not build. Run the same command again to go on."
     return Winner(replace(results, checks=checks), choice, BuildOutcome(built=False, missed=(missed,)))
-
-
-def _with_calibration_check(point: Point, checks: Checks, search: Search) -> Checks | None:
-    """Returns None if nothing new was learned of this point."""
-    if point.trial in checks.on_calibration or not (found := search.on_calibration(point)):
-        return None
-    return checks.model_copy(update={"on_calibration": checks.on_calibration | {point.trial: found}})
 
 
 def publish(

@@ -50,7 +50,7 @@ class StudyResults:
             return cls(model, study, request, checks, [exact if p is fp32 else p for p in points], [exact], True)
         contenders = with_confirmations(finalists(points, fp32, request.goals, confirmations), confirmations)
         points = with_checks(with_confirmations(points, confirmations), checks)
-        return cls(model, study, request, checks, points, contenders)
+        return cls(model, study, request, checks, points, with_checks(contenders, checks))
 
     def build_settings(self, point: Point) -> BuildSettings:
         build = self.study.description.build
@@ -143,7 +143,7 @@ class StudyResults:
                 *[verdict.STOPPED_EARLY] * self.stopped_early,
                 *[verdict.CALIBRATION_UNCHECKED] * self._skipped_calibration(point),
                 *self._convolution_warnings(point),
-                *verdict.rare_error_warnings(point, self.checks.rare_errors),
+                *self._rare_error_warnings(point),
                 *build.warnings,
                 *warnings,
             ),
@@ -194,13 +194,17 @@ class StudyResults:
             verdict.headline(manifest, choice, self.points, goals, rejected=rejected),
             *verdict.checks_passed(manifest, choice, goals),
             *notes,
-            *verdict.exclusions(choice, self.points, goals),
+            *verdict.exclusions(choice, self.points, goals, self.checks.rare_errors),
             *(f"Warning: {text}" for text in warnings),
         ]
 
     def _skipped_calibration(self, point: Point) -> bool:
         needed = self.study.description.data.calibration and point.assignment.precisions
         return bool(needed) and point.trial not in self.checks.on_calibration
+
+    def _rare_error_warnings(self, point: Point) -> list[str]:
+        rounds = point.assignment.precisions or (self.study.description.tf32 and self.build_settings(point).tf32)
+        return list(verdict.rare_error_warnings(point, self.checks.rare_errors, self.request.goals)) if rounds else []
 
     def _convolution_warnings(self, point: Point) -> list[str]:
         description, worst = self.study.description, self.checks.worst_cases.get(point.trial)

@@ -38,6 +38,6 @@ def main() -> None:
         score, front = Scorer(folder).score(folder / "out/mixed.onnx"), pd.read_csv(folder / "out/pareto.csv")
         result = Manifest.load(folder / "out/manifest.json").result
         validation = 1 - result.validation_similarity
-        rare = re.search(r"(\d+ of \d+) shifted", " ".join(result.warnings))
+        rare = re.search(r"(\d+ of \d+) shifted", (folder / "search.log").read_text())
         figures = f"{score.multiply_adds:.1%} | {score.error:.2g} | {validation:.2g} | {score.qps:,.1f}"
         print(f"| {seed} | {status} | {front.on_front.sum()} | {figures} | {rare[1] if rare else 'none'} |", flush=True)

@@ -1,9 +1,14 @@
+import re
+
 import numpy as np
 import pytest
 
 import mpsearch
 from mpsearch.data.padding import Padding
+from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import InputSpec
+from mpsearch.records.study import RareErrors
+from mpsearch.system.progress import Deadline
 from tests.graphs import normal, parse, save
 
 
@@ -20,10 +25,13 @@ def pooled_audio(sharpness):
     return save(parse(text, shape=np.array([64, 64]), query=query))
 
 
-def search(sharpness):
-    samples = [{"x": normal(1, 4096, seed=seed)} for seed in range(4)]
+def clips(seeds):
+    return [{"x": normal(1, 4096, seed=seed)} for seed in seeds]
+
+
+def search(sharpness, **options):
     return mpsearch.optimize(
-        pooled_audio(sharpness), data=samples, backend="emulate", objective="fp16-share", out="out"
+        pooled_audio(sharpness), data=clips(range(4)), backend="emulate", objective="fp16-share", out="out", **options
     )
 
 
@@ -31,23 +39,77 @@ def rare(result):
     return [text for text in result.manifest.result.warnings if "shifted copies" in text]
 
 
-def test_an_error_that_the_samples_miss_is_found_on_shifted_copies():
-    result = search(sharpness=100)
-    assert result.manifest.result.similarity > 0.998
-    (warning,) = rare(result)
-    assert warning.startswith("It is below the floor on") and "of 128 shifted copies" in warning
-    assert f"Warning: {warning}" in result.verdict
+def rejected_trial(result):
+    return int(re.search(r"Trial (\d+) is left off the front: it is below the floor", result.verdict)[1])
 
-    assert rare(mpsearch.select("out")) == [warning]
-    winner = result.manifest.result.trial
-    other = next(trial for trial in result.front.trial if trial not in (winner, 0))
-    (inherited,) = rare(mpsearch.select("out", trial=other))
-    assert inherited.startswith(f"Trial {winner} is below") and "This trial was not run on them." in inherited
+
+def test_a_smooth_model_gets_no_copies_and_no_warning():
+    result = search(sharpness=1)
+    assert result.manifest.result.fp16_share == 1
+    assert not rare(result) and "shifted" not in result.verdict
+
+
+def test_hard_copies_lead_the_search_to_a_fault_that_the_samples_miss():
+    result = search(sharpness=20)
+    outcome = result.manifest.result
+    assert outcome.all_fp16.similarity > 0.99 and outcome.fp16_share < 1 and outcome.tf32
+    assert re.search(r"all-FP16 is broken with the values of sample \d shifted by \d+", result.verdict)
+    assert "holds on samples derived from yours: with zeros" in result.verdict
+    assert result.verdict.count("with the values of a sample shifted") == 1
+    assert not result.missed and not rare(result)
+
+
+def test_hard_copies_turn_tf32_off():
+    result = search(sharpness=50)
+    assert not result.manifest.build.tf32 and not result.missed
+    assert (
+        float(re.search(r"even FP32 misses the floor or its margins \(similarity ([\d.]+)", result.verdict)[1]) < 0.993
+    )
+
+
+def test_a_winner_that_fails_on_a_copy_gives_way():
+    result = search(sharpness=100)
+    rejected = rejected_trial(result)
+    assert "of 128 shifted copies" in result.verdict
+    assert not result.missed and rejected not in [result.manifest.result.trial, *result.front.trial]
+    (warning,) = rare(result)
+    assert warning.startswith("Other trials fail on rare inputs. This trial passes 128 shifted copies")
+
+    again = mpsearch.select("out")
+    assert again.manifest.result.trial == result.manifest.result.trial and rare(again) == [warning]
     assert not rare(mpsearch.select("out", trial=0))
 
+    asked = mpsearch.select("out", trial=rejected)
+    assert asked.manifest.result.similarity > 0.998
+    assert asked.missed and rare(asked)[0].startswith("It is below the floor on")
+    assert not mpsearch.select("out", trial=rejected, min_similarity=0.9).missed
 
-def test_a_smooth_model_gets_no_warning():
+
+def test_the_winner_holds_on_unseen_clips_that_the_rejected_one_fails():
+    unseen = clips(range(100, 400))
+    result = search(sharpness=100, validate_data=unseen)
+    assert not result.missed and result.manifest.result.validation_similarity >= 0.99
+    asked = mpsearch.select("out", trial=rejected_trial(result), validate_data=unseen)
+    assert asked.manifest.result.validation_similarity < 0.99
+
+
+def test_tf32_that_was_asked_for_and_fails_on_copies_is_a_missed_goal():
+    result = search(sharpness=100, tf32=True)
+    assert result.missed and result.manifest.result.trial == 0
+
+
+def test_a_check_that_the_timeout_cuts_short_says_so_and_is_finished_by_the_next_run(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Deadline, "has_timed_out", lambda self: True)
+        (warning,) = rare(search(sharpness=1))
+    assert warning.startswith("The check for rare errors was cut short. This trial passes 16 shifted copies")
     assert not rare(search(sharpness=1))
+
+
+def test_a_record_with_no_outputs_counts_for_all_of_them():
+    record = RareErrors(copies=128, failed=3, lowest=0.97)
+    for floor, fails in [(0.99, True), (0.95, False)]:
+        assert record.fails(Goals(objective="qps", target_qps=None, min_similarity=floor, floors={"y": floor})) is fails
 
 
 @pytest.mark.parametrize(
@@ -57,12 +119,12 @@ def test_each_shift_comes_once_and_leaves_padding_in_place(marker):
     sample = {"x": np.array([1, 2, 3, 4, 0, 0], np.float32).reshape(1, 6, 1), **marker}
     specs = [InputSpec(name, array.dtype, array.shape) for name, array in sample.items()]
     copies = list(Padding(specs, [sample]).shifted(sample, np.random.default_rng(0)))
-    assert sorted(copy["x"].ravel().tolist() for copy in copies) == [
-        [2, 3, 4, 1, 0, 0],
-        [3, 4, 1, 2, 0, 0],
-        [4, 1, 2, 3, 0, 0],
+    assert sorted((amount, copy["x"].ravel().tolist()) for amount, copy in copies) == [
+        (1, [4, 1, 2, 3, 0, 0]),
+        (2, [3, 4, 1, 2, 0, 0]),
+        (3, [2, 3, 4, 1, 0, 0]),
     ]
-    assert all(np.array_equal(copy[name], marker[name]) for copy in copies for name in marker)
+    assert all(np.array_equal(copy[name], marker[name]) for _, copy in copies for name in marker)
 
 
 @pytest.mark.parametrize("array", [normal(8, 16), np.arange(16).reshape(1, 16)], ids=["rows", "tokens"])

@@ -1,0 +1,87 @@
+"""Shifted copies of the samples, which show errors that are too rare for the samples themselves.
+
+A model with a near-hard choice inside, such as attention with very large scores, goes wrong where two values almost
+tie. A shift keeps a signal or an image as real as it was, and draws such ties anew.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice, tee, zip_longest
+
+import numpy as np
+
+from mpsearch.analysis.reference import Reference, open_cpu, with_variant
+from mpsearch.analysis.scoring import EmulatedScorer, compare_each
+from mpsearch.data.padding import Padding
+from mpsearch.model.graph import Model
+from mpsearch.model.inputs import input_specs
+from mpsearch.records.measurement import Goals
+from mpsearch.records.signature import Variant, annotated, extras_of
+from mpsearch.similarity.comparer import Row
+from mpsearch.system.progress import OutOfTimeError, Progress
+
+LEAST_COPIES = 16
+_MOST_COPIES = 128
+"""This many show an error of one input in 40 with a chance of 95%."""
+_USUAL_SECONDS = 2
+_SECONDS_IN_DOUBT = 100
+_MOST_KEPT = 4
+_AMPLIFIED = 3.0
+"""A hard copy has over this many times the median error."""
+_NOTABLE_LOAD = 0.25
+"""A copy that uses less of the allowed error under TF32 is likely to pass in FP16 too."""
+_LOAD_IN_DOUBT = 0.5
+
+
+def shifted_copies(model: Model, reference: Reference, rng: np.random.Generator) -> Iterator[Variant]:
+    """Yields a copy of each of the user's samples in turn, until they have no new shift left."""
+    given = () if reference.loops else reference.samples[: reference.given]
+    padding, samples = Padding(input_specs(model), reference.samples[: reference.given]), given[:_MOST_COPIES]
+    for copies in zip_longest(*(padding.shifted(sample, rng) for sample in samples)):
+        for index, (sample, found) in enumerate(zip(samples, copies, strict=True)):
+            if found:
+                label = f"with the values of sample {index} shifted by {found[0]}"
+                yield Variant(label, "shifted", annotated(found[1], extras_of(sample)))
+
+
+def copies_to_try(run_seconds: float, in_doubt: bool) -> int:
+    """Returns how many copies are worth their time. A model that may amplify rounding gets many more."""
+    count = min(int((_SECONDS_IN_DOUBT if in_doubt else _USUAL_SECONDS) / run_seconds) // 2, _MOST_COPIES)
+    return max(count, LEAST_COPIES) if in_doubt else count * (count >= LEAST_COPIES)
+
+
+def judged(row: Row, goals: Goals) -> Mapping[str, float]:
+    """Returns the similarities that one copy can miss a floor by. A share pooled over all samples is none."""
+    return {name: item.similarity for name, item in row.items() if goals.floors[name] and not item.pooled}
+
+
+def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progress) -> Reference:
+    """Returns the reference with the few copies on which the model amplifies rounding the most, if any matter.
+
+    They are found with TF32, which rounds as finely as FP16 and cannot overflow. It stops at the deadline.
+    """
+    model, reference, goals = scorer.model, scorer.reference, scorer.comparer.goals
+    # The stream is the same for every seed and worker, and is not one that the winner's check draws.
+    copies = shifted_copies(model, reference, np.random.default_rng(0).spawn(1)[0])
+    if not any(goals.floors.values()) or (first := next(copies, None)) is None:
+        return reference
+    probe, loads, kept = scorer.with_tf32(True), list[float](), list[tuple[float, Variant]]()
+    with suppress(OutOfTimeError):
+        load = goals.load(probe.on(model.all_fp32(), range(reference.given)))
+        # Samples that fail by themselves lead the search to the fault, and with errors that jump less.
+        if load > 1 or not (count := copies_to_try(run_seconds, load > _LOAD_IN_DOUBT)):
+            return reference
+        progress.stage("Looking for hard samples", count)
+        exact, run = open_cpu(model, scorer.custom_ops), scorer.emulator.runner(model.all_fp32())
+        variants, to_run = tee(islice(chain([first], copies), count))
+        rows = compare_each(model, reference, scorer.comparer, exact, run, to_run)
+        for variant, row in zip(variants, rows, strict=True):
+            if found := judged(row, goals):
+                loads.append(max((1 - value) / (1 - goals.floors[name] + 1e-12) for name, value in found.items()))
+                kept = sorted([*kept, (loads[-1], variant)], key=lambda item: -item[0])[:_MOST_KEPT]
+            progress.advance()
+            scorer.deadline.check()
+    for load, variant in kept:
+        if load > max(_NOTABLE_LOAD, _AMPLIFIED * np.median(loads)):
+            reference = with_variant(model, reference, variant, exact, scorer.comparer)
+    return reference
