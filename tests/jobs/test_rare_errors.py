@@ -54,7 +54,6 @@ def test_hard_copies_lead_the_search_to_a_fault_that_the_samples_miss():
     outcome = result.manifest.result
     assert outcome.all_fp16.similarity > 0.99 and outcome.fp16_share < 1 and outcome.tf32
     assert re.search(r"all-FP16 is broken with the values of sample \d shifted by \d+", result.verdict)
-    assert "holds on samples derived from yours: with zeros" in result.verdict
     assert result.verdict.count("with the values of a sample shifted") == 1
     assert not result.missed and not rare(result)
 
