@@ -4,21 +4,22 @@ A model with a near-hard choice inside, such as attention with very large scores
 tie. A shift keeps a signal or an image as real as it was, and draws such ties anew.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice, tee, zip_longest
+from itertools import chain, islice, takewhile, tee, zip_longest
 
 import numpy as np
 
-from mpsearch.analysis.reference import Reference, open_cpu, with_variant
+from mpsearch.analysis.reference import Reference, Run, open_cpu, with_variant
 from mpsearch.analysis.scoring import EmulatedScorer, compare_each
 from mpsearch.data.padding import Padding
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import Variant, annotated, extras_of
-from mpsearch.similarity.comparer import Row
-from mpsearch.system.progress import OutOfTimeError, Progress
+from mpsearch.records.study import RareErrors
+from mpsearch.similarity.comparer import Comparer, Row
+from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 
 LEAST_COPIES = 16
 _MOST_COPIES = 128
@@ -53,6 +54,34 @@ def copies_to_try(run_seconds: float, in_doubt: bool) -> int:
 def judged(row: Row, goals: Goals) -> Mapping[str, float]:
     """Returns the similarities that one copy can miss a floor by. A share pooled over all samples is none."""
     return {name: item.similarity for name, item in row.items() if goals.floors[name] and not item.pooled}
+
+
+def is_below(similarities: Mapping[str, float], goals: Goals) -> bool:
+    return any(similarity < goals.floors[name] for name, similarity in similarities.items())
+
+
+def sum_up(rows: Sequence[Mapping[str, float]], goals: Goals, complete: bool = True) -> RareErrors | None:
+    """`rows` holds what was judged of each copy. Returns None if there is none."""
+    if not rows:
+        return None
+    lowest = {name: min(row.get(name, 1.0) for row in rows) for name in goals.floors}
+    return RareErrors(
+        copies=len(rows),
+        failed=sum(is_below(row, goals) for row in rows),
+        floors=goals.floors,
+        lowest=min(lowest.values()),
+        by_output=lowest,
+        complete=complete,
+    )
+
+
+def run_on_copies(
+    model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, deadline: Deadline
+) -> RareErrors | None:
+    """Runs as many copies as the deadline allows. Raises CandidateError if `run` fails on one that FP32 takes."""
+    copies = islice(shifted_copies(model, reference, np.random.default_rng(0)), _MOST_COPIES)
+    rows = compare_each(model, reference, comparer, exact, run, takewhile(lambda _: deadline.remaining(), copies))
+    return sum_up([found for row in rows if (found := judged(row, comparer.goals))], comparer.goals)
 
 
 def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progress) -> Reference:

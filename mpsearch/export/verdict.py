@@ -13,7 +13,7 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import some
 from mpsearch.records.formats import FLOATS, FP16, FP32, PRECISIONS, QUANTIZED, Precision, label, quantized_among
 from mpsearch.records.manifest import Layer, TaskOutcome
-from mpsearch.records.measurement import TIE, Choice, Goals, Point, find_origin
+from mpsearch.records.measurement import TIE, Choice, Goals, Point, SimilaritySource, find_origin
 from mpsearch.records.options import DEFAULT_STEPS
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.study import Findings, RareErrors, by_position
@@ -210,7 +210,7 @@ def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals:
     own, others_fail = by_trial.get(point.trial), any(item.fails(goals) for item in by_trial.values())
     if own and own.fails(goals):
         remedy = "" if point.assignment.precisions else " TF32 is the only rounding in it, so try --no-tf32."
-        yield f"It {_on_copies(point, own, goals)}.{remedy}"
+        yield f"It {on_copies(own, goals, point.measurement.similarity_source)}.{remedy}"
     elif others_fail or (own and not own.complete):
         cause = "Other trials fail on rare inputs" if others_fail else "The check for rare errors was cut short"
         tried = f"passes {own.copies:,} shifted copies" if own else "was not run on shifted copies"
@@ -220,9 +220,8 @@ def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals:
         )
 
 
-def _on_copies(point: Point, found: RareErrors, goals: Goals) -> str:
+def on_copies(found: RareErrors, goals: Goals, source: SimilaritySource) -> str:
     count = f"{found.failed:,} of {found.copies:,} " * (found.complete and found.floors == goals.floors)
-    source = point.measurement.similarity_source
     return f"is below the floor on {count}shifted copies of your samples, down to {found.lowest:.4g} ({source})"
 
 
@@ -239,9 +238,10 @@ def exclusions(
             excluded.setdefault("rare errors" if is_rare else objection, []).append(point)
     if rare := excluded.get("rare errors"):
         first, *others = sorted(rare, key=lambda point: not shifted[point.trial].complete)
+        failure = on_copies(shifted[first.trial], goals, first.measurement.similarity_source)
         also = f" Such copies rule out {_trials(others)} too." if others else ""
         yield (
-            f"Trial {first.trial} is left off the front: it {_on_copies(first, shifted[first.trial], goals)}.{also} "
+            f"Trial {first.trial} is left off the front: it {failure}.{also} "
             "If rare errors do you no harm, lower --min-similarity, or judge by your task with --max-drop."
         )
     if unsafe := excluded.get("not safe"):

@@ -11,8 +11,9 @@ from pydantic import ValidationError
 
 from mpsearch.analysis.feedback import feedback_of
 from mpsearch.analysis.observation import open_observer
-from mpsearch.analysis.reference import make_reference
+from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.analysis.scoring import score_run
+from mpsearch.analysis.shifted import run_on_copies
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import temporary_backend
@@ -22,6 +23,7 @@ from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized
 from mpsearch.export.engine_layers import about_engine
 from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, with_plugins
+from mpsearch.export.verdict import on_copies
 from mpsearch.model.ends import with_ends_of
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import from_layers
@@ -36,11 +38,12 @@ from mpsearch.similarity import Comparer
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
 from mpsearch.system.files import read_text
-from mpsearch.system.progress import Progress
+from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.recorded import recorded_metric
 
 _SETTINGS = """data backend devices plugins custom_ops metric min_similarity output_metric labels task max_drop
     feed_back steps"""
+_SECONDS_OF_COPIES = 60
 log = logging.getLogger(__name__)
 
 
@@ -116,17 +119,25 @@ def run_verify(
         reference = make_reference(model, observer.run, samples, progress, feedback=feedback)
         seen = observer.observe(reference, comparer, build.profiles, kinds=kinds)
     reference, comparer = seen.reference, seen.comparer
-    timing, layers, target = None, None, manifest.result.target_qps
+    can_shift = observer.on_cpu and any(comparer.goals.floors.values())
+    timing, layers, shifted, target = None, None, None, manifest.result.target_qps
     with temporary_backend(scaled, platform, settings, {assignment: engine_file} if engine_file else {}) as backend:
         try:
             with closing(backend.build(assignment)) as engine:
                 scores, layers = score_run(engine.run, reference, comparer), engine.layers
                 if not scores.failure:
                     timing = engine.time(resized(samples[0], corner_of(build.shapes, "opt")))
+                if can_shift and not scores.failure and not comparer.goals.shortfalls(scores):
+                    exact = open_cpu(model, options.custom_ops)
+                    shifted = run_on_copies(model, reference, comparer, exact, engine.run, Deadline(_SECONDS_OF_COPIES))
         except CandidateError as error:
             scores = comparer.failed(error)
     missed = [f"The {sentence}." for sentence in comparer.goals.shortfalls(scores)]
     missed += [f"The model does not run: {scores.failure}"] if scores.failure else []
+    if shifted and shifted.failed:
+        missed.append(f"It {on_copies(shifted, comparer.goals, platform.environment.similarity_source)}.")
+    elif shifted:
+        log.info("It holds on %d shifted copies of your samples.", shifted.copies)
     if target and timing and timing.interval and (low := timing.interval[0]) < target:
         missed.append(
             f"The lower bound of the measured QPS is {low:,.1f}, {1 - low / target:.1%} short of {target:,.10g}."

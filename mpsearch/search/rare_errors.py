@@ -8,7 +8,7 @@ import numpy as np
 
 from mpsearch.analysis.reference import open_cpu
 from mpsearch.analysis.scoring import compare_each
-from mpsearch.analysis.shifted import LEAST_COPIES, copies_to_try, judged, shifted_copies
+from mpsearch.analysis.shifted import LEAST_COPIES, copies_to_try, is_below, judged, shifted_copies, sum_up
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
@@ -46,26 +46,13 @@ class RareErrorCheck:
                 rows.append(row)
                 # The first point that fails runs on all copies, so that the user learns the rate.
                 hurried = len(rows) >= LEAST_COPIES and self._worker.deadline.has_timed_out()
-                if hurried or (others_fail and self._is_below(row)):
+                if hurried or (others_fail and is_below(row, goals)):
                     raise OutOfTimeError
         except OutOfTimeError:
             complete = False
         except CandidateError:
             rows.append(dict.fromkeys(goals.floors, 0.0))
-        if not rows:
-            return None
-        lowest = {name: min(row.get(name, 1.0) for row in rows) for name in goals.floors}
-        return RareErrors(
-            copies=len(rows),
-            failed=sum(map(self._is_below, rows)),
-            floors=goals.floors,
-            lowest=min(lowest.values()),
-            by_output=lowest,
-            complete=complete,
-        )
-
-    def _is_below(self, row: Mapping[str, float]) -> bool:
-        return any(similarity < self._goals.floors[name] for name, similarity in row.items())
+        return sum_up(rows, goals, complete)
 
     def _count(self, point: Point, others_fail: bool) -> int:
         problem, variants = self._setup.problem, self._setup.reference.variants.values()
@@ -94,7 +81,7 @@ class RareErrorCheck:
         with closing(self._meter.build(point.assignment)) as engine:
             for row in compare_each(model, reference, setup.comparer, exact, engine.run, copies_to_run):
                 copy, found = next(kept), judged(row, self._goals)
-                if self._is_below(found) and copy.label not in labels:
+                if is_below(found, self._goals) and copy.label not in labels:
                     self._failing.append(copy)
                 if found:
                     yield found

@@ -92,6 +92,15 @@ def test_the_winner_holds_on_unseen_clips_that_the_rejected_one_fails():
     assert asked.manifest.result.validation_similarity < 0.99
 
 
+def test_verify_finds_a_rare_error_from_samples_that_pass():
+    result, settings = search(sharpness=100), {"data": clips(range(4)), "backend": "emulate"}
+    assert not mpsearch.verify(result.manifest, "model.onnx", **settings).missed
+    rejected = mpsearch.select("out", trial=rejected_trial(result))
+    found = mpsearch.verify(rejected.manifest, "model.onnx", **settings)
+    assert found.similarity > 0.998
+    assert found.missed == rare(rejected)
+
+
 def test_tf32_that_was_asked_for_and_fails_on_copies_is_a_missed_goal():
     result = search(sharpness=100, tf32=True)
     assert result.missed and result.manifest.result.trial == 0
