@@ -4,7 +4,8 @@
 
 It starts with `mpsearch doctor`. Then it runs the backend contract suite and the demo search, and puts measured QPS
 beside the estimate, and measured similarity beside the emulated one.
-With TensorRT it also builds and verifies an engine from the manifest.
+With TensorRT it also builds and verifies an engine from the manifest. Last, it verifies an emulated winner in
+FP16 and in each 8-bit format.
 It needs pytest and mpsearch's dependencies, but no network, and mpsearch need not be installed.
 """
 
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -23,15 +25,17 @@ sys.path.insert(0, str(ROOT))
 
 import mpsearch
 from mpsearch.backends.emulation.backend import estimate
-from mpsearch.cost.cards import DEFAULT_CARD, card_in
+from mpsearch.cost.cards import DEFAULT_CARD, card_in, find_card
 from mpsearch.jobs.demo import write_demo
 from mpsearch.jobs.doctor import doctor
+from mpsearch.records.formats import FORMATS
 from mpsearch.records.measurement import Environment
 from mpsearch.search.choice import with_confirmations
 from mpsearch.workspace.folder import OutputFolder
 from mpsearch.workspace.studies import open_study
 from tests import lavapipe
 from tests.emulation import emulated_setup
+from tests.quantized_models import dense, write
 
 
 def run(*arguments: object, seconds: float) -> dict:
@@ -42,6 +46,8 @@ def run(*arguments: object, seconds: float) -> dict:
         done = subprocess.run(command, capture_output=True, text=True, timeout=max(seconds, 1), cwd=ROOT, env=settings)
     except subprocess.TimeoutExpired:
         return {"exit_status": None, "output": f"stopped after {seconds:.0f} s"}
+    if "--json" in command and done.stdout.startswith("{"):
+        return {"exit_status": done.returncode, "output": done.stderr[-3000:], "measured": json.loads(done.stdout)}
     return {"exit_status": done.returncode, "output": (done.stdout + done.stderr)[-3000:]}
 
 
@@ -75,13 +81,33 @@ def side_by_side(model_path: Path, data: Path, study: Path, backend: str, card: 
     ]
 
 
+def formats(backend: str, card: str, width: int, folder: Path, end: float) -> dict:
+    """Four products of that width in each format: the emulated winner, and what `verify` measures of it."""
+    found = {}
+    with chdir(folder):
+        settings = write(dense(width=width), count=16) | {"gpu": card, "build_check": False, "trials": 5}
+        for name in ("fp16", "int8", "fp8"):
+            if name in find_card(card).tflops and backend not in FORMATS[name].missing_backends:
+                precisions = list(dict.fromkeys(["fp32", "fp16", name]))
+                result = mpsearch.optimize("model.onnx", **settings | {"precisions": precisions, "out": name})
+                outcome = result.manifest.result
+                files = folder / name / "manifest.json", folder / "model.onnx", "--data", folder / "search"
+                done = run("mpsearch", "verify", *files, "--backend", backend, "--json", seconds=end - time.monotonic())
+                found[name] = done | {
+                    "multiply_adds": outcome.format_shares[name].multiply_adds,
+                    "estimated_qps": outcome.qps,
+                    "emulated_similarity": outcome.similarity,
+                }
+    return found
+
+
 def check(backend: str, environment: Environment, card: str | None, folder: Path, seconds: float) -> dict:
     end, listed = time.monotonic() + seconds, card_in(environment.gpu)
     card = card or (listed.name if listed else DEFAULT_CARD)
     found = {"estimates_for": card, "card_is_listed": listed is not None}
     steps = found["steps"] = {"contract": contract(backend, folder, 0.4 * seconds)}
     model, data = write_demo(folder)
-    out, timeout = folder / "study", max((end - time.monotonic()) * 0.6 - 10, 1)
+    out, timeout = folder / "study", max((end - time.monotonic()) * 0.4 - 10, 1)
     arguments = model, "--data", data, "--backend", backend
     steps["demo"] = run(
         "mpsearch", "optimize", *arguments, "--out", out, "--timeout", timeout, seconds=end - time.monotonic()
@@ -94,6 +120,9 @@ def check(backend: str, environment: Environment, card: str | None, folder: Path
             steps["build"] = run("mpsearch", "build", manifest, model, "-o", engine[1], seconds=end - time.monotonic())
             found["kept"] = sorted(path.name for path in (*out.iterdir(), *out.glob(".mpsearch/timing.cache")))
         steps["verify"] = run("mpsearch", "verify", manifest, *arguments, *engine, seconds=end - time.monotonic())
+    (products := folder / "products").mkdir()
+    # A card needs wide products to show a gain, which a software adapter would take minutes for.
+    steps |= formats(backend, card, 1024 if listed else 256, products, end)
     return found | {"passed": all(step["exit_status"] == 0 for step in steps.values())}
 
 

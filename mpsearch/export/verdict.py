@@ -239,6 +239,9 @@ def exclusions(
     if rare := excluded.get("rare errors"):
         first, *others = sorted(rare, key=lambda point: not shifted[point.trial].complete)
         failure = on_copies(shifted[first.trial], goals, first.measurement.similarity_source)
+        timing, gain = first.measurement.timing, first.qps / (choice.point.qps or 1)
+        if goals.objective == "qps" and timing and gain > 1:
+            failure += f". It has {gain:.2f} times the QPS ({timing.source})"
         also = f" Such copies rule out {_trials(others)} too." if others else ""
         yield (
             f"Trial {first.trial} is left off the front: it {failure}.{also} "

@@ -39,5 +39,5 @@ def main() -> None:
         result = Manifest.load(folder / "out/manifest.json").result
         validation = 1 - result.validation_similarity
         rare = re.search(r"(\d+ of \d+) shifted", (folder / "search.log").read_text())
-        figures = f"{score.multiply_adds:.1%} | {score.error:.2g} | {validation:.2g} | {score.qps:,.1f}"
+        figures = f"{score.multiply_adds:.1%} | {score.error:.2g} | {validation:.2g} | {result.qps:,.0f}"
         print(f"| {seed} | {status} | {front.on_front.sum()} | {figures} | {rare[1] if rare else 'none'} |", flush=True)
