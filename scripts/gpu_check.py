@@ -82,7 +82,7 @@ def side_by_side(model_path: Path, data: Path, study: Path, backend: str, card: 
 
 
 def formats(backend: str, card: str, width: int, folder: Path, end: float) -> dict:
-    """Four products of that width in each format: the emulated winner, and what `verify` measures of it."""
+    """Four products of that width in each format: the winner by TensorRT's kernels, and what `verify` measures."""
     found = {}
     with chdir(folder):
         settings = write(dense(width=width), count=16) | {"gpu": card, "build_check": False, "trials": 5}
