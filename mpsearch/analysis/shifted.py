@@ -1,7 +1,7 @@
 """Shifted copies of the samples, which show errors that are too rare for the samples themselves.
 
 A model with a near-hard choice inside, such as attention with very large scores, goes wrong where two values almost
-tie. A shift keeps a signal or an image as real as it was, and draws such ties anew.
+tie. A shift keeps a signal or an image as real as it was, and text nearly so, and draws such ties anew.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

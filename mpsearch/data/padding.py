@@ -71,7 +71,7 @@ class Padding:
         return self.at_full_length(result)
 
     def shifted(self, sample: Sample, rng: np.random.Generator) -> Iterator[tuple[int, Sample]]:
-        """Yields each amount in random order, and the sample with its signals and images, but no padding, rolled."""
+        """Yields each amount in random order, and the sample with its signals, images and tokens rolled by it."""
         axes = {}
         for spec in self._specs:
             array, is_mask = sample[spec.name], any(mask.name == spec.name for mask in self.masks)
@@ -80,6 +80,13 @@ class Padding:
             if is_signal and (axis := _sequence_axis(spec, array)):
                 axes[spec.name] = axis
         used = {name: self._used_positions(sample, name, axis) for name, axis in axes.items()}
+        for spec in self._specs:
+            if spec.table_rows and (ids := sample[spec.name]).ndim > 1:
+                # The first and the last token are often markers, which real inputs never move.
+                inner = self._used_positions(sample, spec.name, ids.ndim - 1)[1:-1]
+                # Positions and token types never fall, and must stay as they are.
+                if (ids[..., inner[1:]] < ids[..., inner[:-1]]).any():
+                    axes[spec.name], used[spec.name] = ids.ndim - 1, inner
         for amount in rng.permutation(np.arange(1, max(map(len, used.values()), default=0))):
             result = sample | {name: sample[name].copy() for name in axes}
             for name, positions in used.items():
@@ -88,7 +95,7 @@ class Padding:
             yield int(amount), result
 
     def _used_positions(self, sample: Sample, name: str, axis: int) -> Array:
-        """Returns the positions along an input's axis that no row pads."""
+        """Returns the positions along an input's axis that no row pads. Only these are shifted."""
         used = np.ones(sample[name].shape[axis], bool)
         for mask in self.masks:
             if sample[mask.name].shape[mask.axis] == len(used):

@@ -58,7 +58,7 @@ class RareErrorCheck:
         problem, variants = self._setup.problem, self._setup.reference.variants.values()
         findings = self._worker.study.findings(problem.move.target)
         rounding_faults = bool(findings and findings.has_rounding_faults and not problem.move.quantizes)
-        if others_fail or rounding_faults or any(variant.kind == "shifted" for variant in variants):
+        if others_fail or rounding_faults or any(variant.kind in ("shifted", "fragile") for variant in variants):
             return copies_to_try(problem.run_seconds, in_doubt=True)
         if point.assignment.quantized.any():
             # Its margin is wide for clipping, which says nothing of rare errors.

@@ -135,8 +135,26 @@ def test_each_shift_comes_once_and_leaves_padding_in_place(marker):
     assert all(np.array_equal(copy[name], marker[name]) for _, copy in copies for name in marker)
 
 
-@pytest.mark.parametrize("array", [normal(8, 16), np.arange(16).reshape(1, 16)], ids=["rows", "tokens"])
-def test_rows_and_tokens_are_not_shifted(array):
+@pytest.mark.parametrize("array", [normal(8, 16), np.arange(16).reshape(1, 16)], ids=["rows", "integers"])
+def test_rows_and_plain_integers_are_not_shifted(array):
     sample = {"x": array}
     padding = Padding([InputSpec("x", array.dtype, array.shape)], [sample])
     assert not list(padding.shifted(sample, np.random.default_rng(0)))
+
+
+def test_tokens_are_shifted_between_their_markers_and_positions_and_types_stay():
+    sample = {
+        "ids": np.array([[101, 9, 7, 8, 102, 0]]),
+        "positions": np.array([[2, 3, 4, 5, 6, 1]]),
+        "types": np.array([[0, 0, 1, 1, 1, 0]]),
+        "mask": np.array([[1, 1, 1, 1, 1, 0]]),
+    }
+    specs = [
+        InputSpec(name, x.dtype, x.shape, table_rows=None if name == "mask" else 200) for name, x in sample.items()
+    ]
+    copies = dict(Padding(specs, [sample]).shifted(sample, np.random.default_rng(0)))
+    assert {amount: copy["ids"].tolist() for amount, copy in copies.items()} == {
+        1: [[101, 8, 9, 7, 102, 0]],
+        2: [[101, 7, 8, 9, 102, 0]],
+    }
+    assert all(np.array_equal(copy[name], sample[name]) for copy in copies.values() for name in set(sample) - {"ids"})
