@@ -16,7 +16,8 @@ from mpsearch.records.manifest import Layer, TaskOutcome
 from mpsearch.records.measurement import TIE, Choice, Goals, Point, SimilaritySource, find_origin
 from mpsearch.records.options import DEFAULT_STEPS
 from mpsearch.records.reasons import Cause, Reason
-from mpsearch.records.study import Findings, RareErrors, by_position
+from mpsearch.records.study import Checks, Findings, RareErrors, by_position
+from mpsearch.similarity.comparer import LEAST_MARGIN
 from mpsearch.similarity.task import ACCURACY
 
 STOPPED_EARLY = (
@@ -217,6 +218,20 @@ def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals:
         yield (
             f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
             "Check many with --validate-data."
+        )
+
+
+def near_floor_warnings(point: Point, checks: Checks, goals: Goals) -> Iterator[str]:
+    """The winner's further samples count with no margin, so this says where it passes one without any."""
+    shifted, found = checks.rare_errors.get(point.trial), checks.on_calibration.get(point.trial, {})
+    seen = [("a calibration sample", *item) for item in found.items()]
+    seen += [("a shifted copy of a sample", *item) for item in (shifted.by_output.items() if shifted else ())]
+    loads = {item: (1 - item[2]) / (1 - floor + 1e-12) for item in seen if (floor := goals.floors.get(item[1]))}
+    if 1 / LEAST_MARGIN < max(loads.values(), default=0) <= 1:
+        where, output, similarity = max(loads, key=loads.__getitem__)
+        yield (
+            f"On {where}, '{output}' comes down to {similarity:.4g} ({point.measurement.similarity_source}), so a few "
+            f"inputs may fall below the floor of {goals.floors[output]:.10g}. For more room, raise --min-similarity."
         )
 
 

@@ -144,6 +144,7 @@ class StudyResults:
                 *[verdict.CALIBRATION_UNCHECKED] * self._skipped_calibration(point),
                 *self._convolution_warnings(point),
                 *self._rare_error_warnings(point),
+                *verdict.near_floor_warnings(point, self.checks, goals),
                 *build.warnings,
                 *warnings,
             ),

@@ -92,6 +92,19 @@ def test_the_winner_holds_on_unseen_clips_that_the_rejected_one_fails():
     assert asked.manifest.result.validation_similarity < 0.99
 
 
+def test_a_trial_that_only_just_passes_its_copies_is_warned_of():
+    result = search(sharpness=100)
+    trial, lowest = rejected_trial(result), float(re.search(r"down to ([\d.]+)", result.verdict)[1])
+
+    def warnings(load):
+        chosen = mpsearch.select("out", trial=trial, min_similarity=1 - (1 - lowest) / load)
+        return [text for text in chosen.manifest.result.warnings if "comes down to" in text]
+
+    (warning,) = warnings(0.9)
+    assert warning.startswith(f"On a shifted copy of a sample, 'y' comes down to {lowest} (emulated)")
+    assert not warnings(0.7) and not warnings(1.1)
+
+
 def test_verify_finds_a_rare_error_from_samples_that_pass():
     result, settings = search(sharpness=100), {"data": clips(range(4)), "backend": "emulate"}
     assert not mpsearch.verify(result.manifest, "model.onnx", **settings).missed
