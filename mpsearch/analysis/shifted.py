@@ -10,6 +10,7 @@ from itertools import chain, islice, takewhile, tee, zip_longest
 
 import numpy as np
 
+from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.reference import Reference, Run, open_cpu, with_variant
 from mpsearch.analysis.scoring import EmulatedScorer, compare_each
 from mpsearch.data.padding import Padding
@@ -38,7 +39,9 @@ def shifted_copies(model: Model, reference: Reference, rng: np.random.Generator)
     """Yields a copy of each of the user's samples in turn, until they have no new shift left."""
     given = () if reference.loops else reference.samples[: reference.given]
     padding, samples = Padding(input_specs(model), reference.samples[: reference.given]), given[:_MOST_COPIES]
-    for copies in zip_longest(*(padding.shifted(sample, rng) for sample in samples)):
+    # A state is the model's own work, and its axes may be in any order.
+    states = {name for pair in zip(samples, reference.outputs, strict=False) for name in likely_states(*pair).values()}
+    for copies in zip_longest(*(padding.shifted(sample, rng, states) for sample in samples)):
         for index, (sample, found) in enumerate(zip(samples, copies, strict=True)):
             if found:
                 label = f"with the values of sample {index} shifted by {found[0]}"

@@ -1,7 +1,7 @@
 """Finds how a model's inputs are padded, and derives samples from a given one: with more padding, none, or a shift."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,14 +70,15 @@ class Padding:
             result[length.of] = sample[length.of].take(np.arange(size) % used_length, length.axis)
         return self.at_full_length(result)
 
-    def shifted(self, sample: Sample, rng: np.random.Generator) -> Iterator[tuple[int, Sample]]:
+    def shifted(
+        self, sample: Sample, rng: np.random.Generator, states: Collection[str] = ()
+    ) -> Iterator[tuple[int, Sample]]:
         """Yields each amount in random order, and the sample with its signals, images and tokens rolled by it."""
         axes = {}
         for spec in self._specs:
             array, is_mask = sample[spec.name], any(mask.name == spec.name for mask in self.masks)
             is_signal = (array.dtype.kind == "f" or array.dtype == np.uint8) and not is_mask and array.any()
-            # Rolling axis 0, the rows of a batch, would give the same results in another order.
-            if is_signal and (axis := _sequence_axis(spec, array)):
+            if is_signal and spec.name not in states and (axis := _axis_to_shift(spec, array)):
                 axes[spec.name] = axis
         used = {name: self._used_positions(sample, name, axis) for name, axis in axes.items()}
         for spec in self._specs:
@@ -188,6 +189,23 @@ def _sequence_axis(spec: InputSpec, array: Array) -> int | None:
     else:
         guesses = [] if array.ndim < 2 else [1 if array.shape[1] >= _AUDIO_LENGTH and len(array) == 1 else 0]
     return next((axis for axis in (*dynamic, *guesses) if array.shape[axis] >= _LEAST_LENGTH), None)
+
+
+def _axis_to_shift(spec: InputSpec, array: Array) -> int | None:
+    """The axis of time or of space, or None where that is in doubt.
+
+    Rolled channels, heads or features would make an unreal input, on which a good winner may fail.
+    """
+    first = 2 if array.ndim > 2 and array.shape[1] == spec.channels else 1
+    dynamic = [axis for axis, dim in enumerate(spec.dims or ()) if axis >= first and not isinstance(dim, int)]
+    # Axis 2 is one of space in either layout of an image, and that of time in a cache.
+    usual = 2 if array.ndim > 3 else first
+    axis = dynamic[0] if dynamic and usual not in dynamic else usual
+    if array.ndim < 2 or (spec.is_projected and axis == array.ndim - 1):
+        return None
+    if array.ndim == 2 and not dynamic:
+        return axis if len(array) == 1 and array.shape[1] >= _AUDIO_LENGTH else None
+    return axis if array.shape[axis] >= _LEAST_LENGTH else None
 
 
 def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:

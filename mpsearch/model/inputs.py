@@ -46,6 +46,7 @@ def input_specs(model: Model) -> list[InputSpec]:
                 next(_channels(model, info.name), None),
                 next(_padding_ids(model, info.name), None),
                 any(node.op_type == "Add" for node, _ in _uses(model, info.name, KEEPS_VALUES)),
+                _is_projected(model, info.name),
             )
         )
     return specs
@@ -88,6 +89,11 @@ def _padding_ids(model: Model, name: str) -> Iterator[int]:
         elif node.op_type in ("Equal", "Greater"):
             constants = (model.constants[read] for read in node.reads if read in model.constants)
             yield from (int(item.item()) for item in constants if item.size == 1 and abs(item.item()) < 2**31)
+
+
+def _is_projected(model: Model, name: str) -> bool:
+    uses = _uses(model, name, frozenset({"Cast", "Identity", "Sub", "Div", "Mul", "Add", "LayerNormalization"}))
+    return any(node.op_type in ("MatMul", "Gemm") and node.reads[1] in model.constants for node, _ in uses)
 
 
 def _channels(model: Model, name: str) -> Iterator[int]:

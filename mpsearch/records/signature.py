@@ -48,6 +48,8 @@ class InputSpec:
     """The value that the graph tests an integer input for, as it does to find padded tokens."""
     is_added: bool = False
     """Whether it goes straight into an Add, as a mask of 0 and a large negative number does."""
+    is_projected: bool = False
+    """Whether a constant matrix multiplies it, so that its last axis holds features."""
 
 
 @dataclass(frozen=True, eq=False)

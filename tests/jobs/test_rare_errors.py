@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 import mpsearch
+from mpsearch.analysis.reference import make_reference, open_cpu
+from mpsearch.analysis.shifted import shifted_copies
 from mpsearch.data.padding import Padding
+from mpsearch.model.load import load_model
 from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import InputSpec
 from mpsearch.records.study import RareErrors
-from mpsearch.system.progress import Deadline
+from mpsearch.system.progress import Deadline, Progress
 from tests.graphs import normal, parse, save
 
 
@@ -153,6 +156,53 @@ def test_rows_and_plain_integers_are_not_shifted(array):
     sample = {"x": array}
     padding = Padding([InputSpec("x", array.dtype, array.shape)], [sample])
     assert not list(padding.shifted(sample, np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize(
+    ("dims", "shape", "channels", "axis"),
+    [
+        (("batch", 12, "past", 8), (1, 12, 6, 8), None, 2),
+        (("batch", 12, "past", 8), (1, 12, 1, 8), None, None),
+        (("batch", "past", 12, 8), (1, 6, 12, 8), None, 1),
+        (("batch", "heads", "past", "size"), (1, 12, 6, 8), None, 2),
+        ((1, 12, 6, 8), (1, 12, 6, 8), None, 2),
+        (("batch", "channels", "height", "width"), (1, 4, 6, 8), 4, 2),
+        ((1, 6, 8, 3), (1, 6, 8, 3), None, 2),
+        (("batch", "channels", "time"), (1, 80, 6), 80, 2),
+        (("batch", 80, "time"), (1, 80, 6), None, 2),
+        (("batch", "time", 64), (1, 1, 64), None, None),
+        ((2, 1, 64), (2, 1, 64), None, None),
+        (("batch", "time"), (2, 50), None, 1),
+        (("time",), (50,), None, None),
+    ],
+)
+def test_only_time_and_space_are_shifted(dims, shape, channels, axis):
+    x = normal(*shape)
+    padding = Padding([InputSpec("x", x.dtype, dims, channels=channels)], [{"x": x}])
+    copies = dict(padding.shifted({"x": x}, np.random.default_rng(0)))
+    assert sorted(copies) == list(range(1, shape[axis] if axis else 0))
+    assert all(np.array_equal(copy["x"], np.roll(x, amount, axis)) for amount, copy in copies.items())
+
+
+def copies_of(text, samples, **constants):
+    model = load_model(save(parse(text, **constants)))
+    reference = make_reference(model, open_cpu(model, ()), samples, Progress())
+    return [copy.sample for copy in shifted_copies(model, reference, np.random.default_rng(0))]
+
+
+def test_a_long_vector_of_features_is_not_taken_for_audio():
+    text = "g (float[1, 2048] x) => (float[1, 8] y) { y = MatMul(x, w) }"
+    assert not copies_of(text, [{"x": normal(1, 2048)}], w=normal(2048, 8))
+
+
+def test_a_state_stays_while_the_signal_is_shifted():
+    text = """g (float[1, 6, 8] x, float[1, 6, 8] state) => (float[1, 6, 8] y, float[1, 6, 8] next_state) {
+        next_state = Add(x, state)
+        y = Tanh(next_state)
+    }"""
+    sample = {"x": normal(1, 6, 8, seed=1), "state": normal(1, 6, 8, seed=2)}
+    copies = copies_of(text, [sample])
+    assert len(copies) == 5 and all(np.array_equal(copy["state"], sample["state"]) for copy in copies)
 
 
 def test_tokens_are_shifted_between_their_markers_and_positions_and_types_stay():
