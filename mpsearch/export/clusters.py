@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpsearch.analysis.groups import connected_parts
-from mpsearch.export.verdict import NO_FAULT
+from mpsearch.export.layer_reasons import NO_FAULT
 from mpsearch.model.graph import Model, Node
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FP32, PRECISIONS

@@ -11,10 +11,11 @@ import pandas as pd
 from mpsearch.analysis.buildcheck import BuildCheck
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, LAYERS_FILE
 from mpsearch.export.engine_layers import about_engine
+from mpsearch.export.layer_reasons import Pattern, find_patterns
 from mpsearch.export.manifest import Fingerprint, Manifest, write_model
 from mpsearch.export.report import Conclusion, render_report
 from mpsearch.export.tables import front_row, to_csv, trial_rows
-from mpsearch.export.verdict import Pattern, find_patterns, goals_in_words, why_chosen
+from mpsearch.export.verdict import goals_in_words, why_chosen
 from mpsearch.records.measurement import Choice
 from mpsearch.records.study import BuildOutcome, Checks, FinalRun
 from mpsearch.search.stages import Search

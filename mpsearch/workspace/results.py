@@ -7,9 +7,9 @@ from typing import Self
 
 from mpsearch.cost.work import shares_of
 from mpsearch.export import verdict
+from mpsearch.export.layer_reasons import explain_accumulators, explain_layers
 from mpsearch.export.manifest import Manifest
 from mpsearch.export.tables import figures
-from mpsearch.export.verdict import explain_accumulators, explain_layers
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import to_layers
 from mpsearch.records.errors import InputError
