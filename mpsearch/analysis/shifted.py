@@ -16,7 +16,7 @@ from mpsearch.analysis.scoring import EmulatedScorer, compare_each
 from mpsearch.data.padding import Padding
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
-from mpsearch.records.measurement import Goals
+from mpsearch.records.measurement import Goals, load_of
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
 from mpsearch.similarity.comparer import Comparer, Row
@@ -109,7 +109,7 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
         rows = compare_each(model, reference, scorer.comparer, exact, run, to_run)
         for variant, row in zip(variants, rows, strict=True):
             if found := judged(row, goals):
-                loads.append(max((1 - value) / (1 - goals.floors[name] + 1e-12) for name, value in found.items()))
+                loads.append(max(load_of(value, goals.floors[name]) for name, value in found.items()))
                 kept = sorted([*kept, (loads[-1], variant)], key=lambda item: -item[0])[:_MOST_KEPT]
             progress.advance()
             scorer.deadline.check()

@@ -7,7 +7,7 @@ from mpsearch.export.manifest import Manifest
 from mpsearch.records.errors import some
 from mpsearch.records.formats import FP32, label
 from mpsearch.records.manifest import TaskOutcome
-from mpsearch.records.measurement import TIE, Choice, Goals, Point, SimilaritySource, find_origin
+from mpsearch.records.measurement import TIE, Choice, Goals, Point, SimilaritySource, find_origin, load_of
 from mpsearch.records.options import DEFAULT_STEPS
 from mpsearch.records.study import Checks, RareErrors
 from mpsearch.similarity.comparer import LEAST_MARGIN
@@ -213,7 +213,7 @@ def near_floor_warnings(point: Point, checks: Checks, goals: Goals) -> Iterator[
     shifted, found = checks.rare_errors.get(point.trial), checks.on_calibration.get(point.trial, {})
     seen = [("a calibration sample", *item) for item in found.items()]
     seen += [("a shifted copy of a sample", *item) for item in (shifted.by_output.items() if shifted else ())]
-    loads = {item: (1 - item[2]) / (1 - floor + 1e-12) for item in seen if (floor := goals.floors.get(item[1]))}
+    loads = {item: load_of(item[2], floor) for item in seen if (floor := goals.floors.get(item[1]))}
     if 1 / LEAST_MARGIN < max(loads.values(), default=0) <= 1:
         where, output, similarity = max(loads, key=loads.__getitem__)
         yield (

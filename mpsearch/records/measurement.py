@@ -162,6 +162,11 @@ class Environment(Record):
         return f"measured on {self.gpu}" + (", a software adapter" if self.software_adapter else "")
 
 
+def load_of(similarity: float, floor: float) -> float:
+    """Returns the share of the allowed error that a similarity uses."""
+    return (1 - similarity) / (1 - floor + 1e-12)
+
+
 class Goals(Record):
     objective: ObjectiveName
     target_qps: float | None
@@ -193,7 +198,7 @@ class Goals(Record):
         """The share of the allowed error that the worst output uses, margins included. Above 1 fails."""
         if scores.failure:
             return math.inf
-        loads = [(1 - scores.outputs[n].cautious) / (1 - self._floor(n, scores) + 1e-12) for n in self.floors]
+        loads = [load_of(scores.outputs[n].cautious, self._floor(n, scores)) for n in self.floors]
         if scores.task and self.max_drop is not None:
             loads.append((scores.task.drop + (scores.task.drop_error or 0)) / (self.max_drop + _ROUNDOFF))
         return max(loads)
