@@ -11,6 +11,7 @@ It runs the mixed file with onnx.reference. The variable STAND_IN holds JSON tha
     warming     a factor on its latencies for each engine that was closed beside another
     throttling  a factor on its latencies in a run of over a second
     longest     the most elements of an input that it takes
+    no_zeros    it refuses an input whose last element is 0
     cast        the time of a Cast, where an FP32 node takes 1 and an FP16 node 0.5
     always      an error added even in FP32
     gpu, version, slowdown          what it claims to be, and a factor on its latencies
@@ -102,6 +103,8 @@ class StandInRunner:
     def run(self, sample):
         if any(array.size > behaviour().get("longest", np.inf) for array in sample.values()):
             raise CandidateError("out of memory")
+        if behaviour().get("no_zeros") and not all(array.flat[-1] for array in sample.values()):
+            raise CandidateError("nothing to attend to")
         error = behaviour().get("always", 0)
         return {
             name: value * (1 + error) if error else value for name, value in run_reference(self.model, sample).items()

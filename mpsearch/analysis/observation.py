@@ -67,21 +67,16 @@ class Observer:
         comparer: Comparer,
         profiles: Sequence[ShapeProfile],
         *,
-        pad: bool = False,
         kinds: Mapping[str, OutputKind] | None = None,
         also: Sequence[Variant] = (),
     ) -> Observation:
-        """Adds the profiles' corners, `also`, and with `pad` more padding. Outputs that `kinds` lacks are read."""
+        """Adds `also` and the profiles' corners. Outputs that `kinds` lacks are read."""
         model = self.model
         padding = Padding(specs := input_specs(model), reference.samples)
         if comparer.task:
             comparer.task.require_skill(reference.samples[: reference.given], reference.outputs[: reference.given])
         warnings = [*coverage_warnings(reference, padding, comparer.metrics), *caveats(model, reference, comparer)]
-        variants = list(also)
-        if pad and (index := reference.loudest()) is not None:
-            extras = extras_of(loudest := reference.samples[index])
-            variants += (replace(item, sample=annotated(item.sample, extras)) for item in padding.variants(loudest))
-        for variant in variants:
+        for variant in also:
             try:
                 reference = with_variant(model, reference, variant, self.run, comparer)
             except CandidateError as error:
@@ -117,6 +112,14 @@ def open_observer(model: Model, platform: Platform, settings: RuntimeSettings) -
             raise InputError(f"{refusal} The {platform.environment.backend} backend cannot either: {error}") from None
         log.warning("ONNX Runtime cannot run this model on the CPU, so the FP32 engine is the reference.")
         yield Observer(model, engine.run, False, settings.custom_ops)
+
+
+def padded_variants(model: Model, reference: Reference) -> list[Variant]:
+    """Returns the sample on which the most tensors peak, padded in other ways."""
+    if (index := reference.loudest()) is None:
+        return []
+    variants = Padding(input_specs(model), reference.samples).variants(loudest := reference.samples[index])
+    return [replace(item, sample=annotated(item.sample, extras_of(loudest))) for item in variants]
 
 
 def coverage_warnings(reference: Reference, padding: Padding, outputs: Iterable[str]) -> Iterator[str]:

@@ -67,6 +67,17 @@ def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Colle
     return comparer.scores(rows, failure, labels, reference.task_score(comparer, kept))
 
 
+def why_unusable(fp32: Run, reference: Reference, comparer: Comparer, index: int) -> str | None:
+    """Says why a variant tells nothing about precision here. A wrong result at a declared shape still counts."""
+    try:
+        row = reference.compare(comparer, index, reference.call(fp32, index))
+    except CandidateError as error:
+        return f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
+    if reference.variants[index].kind in ("corner", "steady") or comparer.goals.passes(comparer.scores({0: row})):
+        return None
+    return "even the FP32 engine differs from the reference on it"
+
+
 def compare_each(
     model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, variants: Iterable[Variant]
 ) -> Iterator[Row]:

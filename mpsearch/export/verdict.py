@@ -176,6 +176,10 @@ def tf32_warning(why: str) -> str:
     return f"TF32 is off, because {why}. The manifest says so; any other build must turn it off too."
 
 
+def not_checked(unusable: Mapping[str, str]) -> list[str]:
+    return [f"A sample {label} could not be checked: {why}." for label, why in unusable.items()]
+
+
 def tipping_warning(where: str) -> str:
     return (
         f"The model may be near a tipping point {where}. On rare inputs like it, 8-bit layers can fall far below the "

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.observation import Observer
+from mpsearch.analysis.observation import Observer, padded_variants
 from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.backends.protocol import temporary_backend
 from mpsearch.data.calibration_cache import to_cache
@@ -110,15 +110,17 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     model, environment, profiles = inputs.model, inputs.platform.environment, inputs.samples.profiles
     assignment, holdout = assignment.only(model.flexible), inputs.samples.holdout
     on_cpu = open_cpu(model, options.custom_ops)
+    given = make_reference(
+        model, on_cpu, inputs.samples.search, progress, feedback=feedback_of(model, options, profiles)
+    )
+    # A manifest was promised to hold with more padding. The inputs of a saved fault are inner tensors, which have none.
+    padded = [item for item in padded_variants(model, given) if not item.finite_only] if manifest else []
     seen = Observer(model, on_cpu, True, options.custom_ops).observe(
-        make_reference(model, on_cpu, inputs.samples.search, progress, feedback=feedback_of(model, options, profiles)),
-        inputs.comparer,
-        profiles,
-        kinds=manifest.result.output_kinds if manifest else None,
+        given, inputs.comparer, profiles, kinds=manifest.result.output_kinds if manifest else None, also=padded
     )
     for warning in seen.warnings:
         log.warning(warning)
-    # A corner of the shapes is debugged like any other sample.
+    # A derived sample is debugged like any other sample.
     reference = seen.reference if seen.comparer.task else replace(seen.reference, variants={})
     options = options.model_copy(update={"backend": environment.backend})
     with temporary_backend(model, inputs.platform, inputs.settings) as backend:

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.observation import open_observer
-from mpsearch.analysis.reference import make_reference, open_cpu
-from mpsearch.analysis.scoring import score_run
+from mpsearch.analysis.observation import open_observer, padded_variants
+from mpsearch.analysis.reference import Reference, make_reference, open_cpu
+from mpsearch.analysis.scoring import score_run, why_unusable
 from mpsearch.analysis.shifted import run_on_copies
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
-from mpsearch.backends.protocol import temporary_backend
+from mpsearch.backends.protocol import Engine, temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.data.profiles import corner_of
 from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized
 from mpsearch.export.engine_layers import about_engine
 from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, with_plugins
-from mpsearch.export.verdict import on_copies
+from mpsearch.export.verdict import not_checked, on_copies
 from mpsearch.model.ends import with_ends_of
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import from_layers
@@ -117,14 +118,18 @@ def run_verify(
     with open_observer(model, platform, settings) as observer:
         feedback = feedback_of(model, options, build.profiles)
         reference = make_reference(model, observer.run, samples, progress, feedback=feedback)
-        seen = observer.observe(reference, comparer, build.profiles, kinds=kinds)
+        seen = observer.observe(
+            reference, comparer, build.profiles, kinds=kinds, also=padded_variants(model, reference)
+        )
     reference, comparer = seen.reference, seen.comparer
     can_shift = observer.on_cpu and any(comparer.goals.floors.values())
     timing, layers, shifted, target = None, None, None, manifest.result.target_qps
+    unusable: dict[str, str] = {}
     with temporary_backend(scaled, platform, settings, {assignment: engine_file} if engine_file else {}) as backend:
         try:
             with closing(backend.build(assignment)) as engine:
-                scores, layers = score_run(engine.run, reference, comparer), engine.layers
+                unusable = _unusable_padding(engine, lambda: backend.build(scaled.all_fp32()), reference, comparer)
+                scores, layers = score_run(engine.run, reference, comparer, unusable), engine.layers
                 if not scores.failure:
                     timing = engine.time(resized(samples[0], corner_of(build.shapes, "opt")))
                 if can_shift and not scores.failure and not comparer.goals.shortfalls(scores):
@@ -155,8 +160,23 @@ def run_verify(
         environment=platform.environment,
         differences=recorded.differences(platform.environment),
         missed=missed,
-        warnings=(*seen.warnings, *unfused),
+        warnings=(*seen.warnings, *not_checked(unusable), *unfused),
     )
+
+
+def _unusable_padding(
+    engine: Engine, build_fp32: Callable[[], Engine], reference: Reference, comparer: Comparer
+) -> dict[str, str]:
+    """Returns the padded samples that FP32 fails too on this backend, each with the cause, as the search does.
+
+    A build takes minutes, so FP32 is built only if the engine fails on one. If it does not build, nothing is excused.
+    """
+    padded = (index for index, variant in reference.variants.items() if variant.kind in ("padding", "empty row"))
+    if failing := [index for index in padded if why_unusable(engine.run, reference, comparer, index)]:
+        with suppress(CandidateError), closing(build_fp32()) as fp32:
+            causes = {reference.labels[index]: why_unusable(fp32.run, reference, comparer, index) for index in failing}
+            return {label: cause for label, cause in causes.items() if cause}
+    return {}
 
 
 def _check_fingerprint(engine: Path, model_sha256: str, manifest: Manifest) -> Fingerprint:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.reference import Reference
-from mpsearch.analysis.scoring import Screen, score_run, with_headroom
+from mpsearch.analysis.scoring import Screen, score_run, why_unusable, with_headroom
 from mpsearch.backends.emulation.backend import EmulatedEngine, estimate
 from mpsearch.backends.isolation.backend import EngineBackend, EnginePlatform
 from mpsearch.backends.protocol import Engine
@@ -20,7 +20,6 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Measurement, Scores
 from mpsearch.records.options import Options
-from mpsearch.records.signature import Variant
 from mpsearch.search.setup import Setup
 from mpsearch.system.progress import Deadline
 
@@ -222,17 +221,6 @@ class EngineMeter:
         if assignment.precisions:
             return score_run(engine.run, reference, comparer, unusable)
         for index, variant in reference.variants.items():
-            if variant.label not in unusable and (problem := self._problem_with(engine, index, variant)):
+            if variant.label not in unusable and (problem := why_unusable(engine.run, reference, comparer, index)):
                 unusable[variant.label] = problem
         return score_run(engine.run, reference, comparer, unusable).model_copy(update={"unusable": dict(unusable)})
-
-    def _problem_with(self, fp32: Engine, index: int, variant: Variant) -> str | None:
-        """Why a variant says nothing about FP16 on this engine. A wrong result at a declared shape still counts."""
-        reference, comparer = self.setup.reference, self.setup.comparer
-        try:
-            row = reference.compare(comparer, index, reference.call(fp32.run, index))
-        except CandidateError as error:
-            return f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
-        if variant.kind not in ("corner", "steady") and not comparer.goals.passes(comparer.scores({0: row})):
-            return "even the FP32 engine differs from the reference on it"
-        return None

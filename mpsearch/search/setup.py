@@ -13,7 +13,7 @@ from mpsearch.analysis.caveats import fused_caveats
 from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
-from mpsearch.analysis.observation import Observation, open_observer
+from mpsearch.analysis.observation import Observation, open_observer, padded_variants
 from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes
 from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
@@ -221,7 +221,8 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
                 observer, holdout, calibrator.observe, reference, feedback, options.headroom, progress
             )
         progress.stage("Derived samples")
-        seen = observer.observe(reference, inputs.comparer, samples.profiles, pad=True, also=hard)
+        derived = [*hard, *padded_variants(model, reference)]
+        seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:
                 inner.observe({**variant.sample, **observer.run(variant.sample)})

@@ -139,7 +139,7 @@ class StudyResults:
             warnings=(
                 *description.warnings,
                 *[verdict.TF32_DROPPED] * (settings != description.build),
-                *(f"A sample {label} could not be checked: {why}." for label, why in unusable.items()),
+                *verdict.not_checked(unusable),
                 *[verdict.STOPPED_EARLY] * self.stopped_early,
                 *[verdict.CALIBRATION_UNCHECKED] * self._skipped_calibration(point),
                 *self._convolution_warnings(point),

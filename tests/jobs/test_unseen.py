@@ -6,6 +6,7 @@ import pytest
 import mpsearch
 from mpsearch.analysis import corners
 from mpsearch.analysis.guards import Guards
+from mpsearch.records.formats import Precision
 from tests.graphs import load, normal, parse, save
 
 SHARE = {"backend": "emulate", "objective": "fp16-share", "trials": 4}
@@ -70,12 +71,21 @@ def test_positions_go_on_counting_at_a_corner():
     assert not kept(search(text, data)) and set(kept(search(text, data, max_shapes="x:8192"))) == {"cast", "sine"}
 
 
-def test_zero_padding_meets_an_epsilon_that_fp16_cannot_hold():
+def test_zero_padding_meets_an_epsilon_that_fp16_cannot_hold(cli):
     text = """g (float[1,t,8] x) => (float[1,t,8] y) {
         [power] p = Mul(x, x) [floor] f = Add(p, tiny) [log] l = Log(f) [project] y = MatMul(l, w) }"""
     data = [{"x": 2 + abs(normal(1, 30, 8, seed=seed))} for seed in range(3)]
-    result = search(text, data, {"tiny": np.float32(1e-10), "w": normal(8, 8)})
+    result = search(text, data, {"tiny": np.float32(1e-10), "w": normal(8, 8)}, out="out")
     assert set(kept(result)) == {"floor", "log"} and "broken with zero padding" in result.verdict
+
+    np.save("x.npy", data[0]["x"])
+    layers = [layer.model_copy(update={"precision": Precision.FP16}) for layer in result.manifest.layers]
+    result.manifest.model_copy(update={"layers": layers}).save("wrong.json")
+    arguments = "model.onnx", "--data=x.npy", "--backend=emulate"
+    assert "'y' with zero padding is" in cli("verify", "wrong.json", *arguments, status=3).stdout
+    cli("verify", "out/manifest.json", *arguments)
+    assert "floor" in cli("debug", *arguments, "--manifest=wrong.json", status=3).stdout
+    cli("debug", *arguments, "--manifest=out/manifest.json")
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,20 @@ def test_a_corner_that_the_fp32_engine_cannot_run_is_said(stand_in):
     assert result.manifest.result.fp16_share == 1 and not result.manifest.result.variants
 
 
+def test_verify_does_not_blame_fp16_for_padding_that_the_fp32_engine_fails_too(stand_in):
+    model, data = save("g (float[1,9,4] x) => (float[1,9,4] y) { y = Tanh(x) }"), [{"x": normal(1, 9, 4)}]
+    manifest = mpsearch.optimize(model, data=data, backend="emulate", objective="fp16-share").manifest
+    log = stand_in()
+    found = mpsearch.verify(manifest, model, data=data, backend="cuda")
+    assert not found.missed and not found.warnings and len(builds(log)) == 1
+
+    stand_in(no_zeros=True)
+    found = mpsearch.verify(manifest, model, data=data, backend="cuda")
+    assert not found.missed and found.warnings == (
+        "A sample with zero padding could not be checked: the FP32 engine fails on it: nothing to attend to.",
+    )
+
+
 def test_a_rebuilt_plugin_library_does_not_resume_old_measurements(stand_in):
     arguments = {"data": VECTORS, "backend": "cuda", "trials": 1, "plugins": "plugin.so", "out": "out"}
     Path("plugin.so").write_bytes(b"first")
