@@ -80,15 +80,14 @@ def why_unusable(fp32: Run, reference: Reference, comparer: Comparer, index: int
 
 def compare_each(
     model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, variants: Iterable[Variant]
-) -> Iterator[Row]:
-    """Compares `run` with `exact` on samples that are not kept. A row is empty if FP32 does not take that sample."""
+) -> Iterator[tuple[Variant, Row]]:
+    """Compares `run` with `exact` on samples that are not kept. It skips those that FP32 does not take."""
     for variant in variants:
         try:
             grown = with_variant(model, reference, variant, exact, comparer)
         except CandidateError:
-            yield {}
-        else:
-            yield grown.compare(comparer, len(reference.samples), run(variant.sample))
+            continue
+        yield variant, grown.compare(comparer, len(reference.samples), run(variant.sample))
 
 
 @dataclass

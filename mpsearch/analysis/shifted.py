@@ -6,7 +6,7 @@ tie. A shift keeps a signal or an image as real as it was, and text nearly so, a
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, islice, takewhile, tee, zip_longest
+from itertools import chain, islice, takewhile, zip_longest
 
 import numpy as np
 
@@ -84,7 +84,7 @@ def run_on_copies(
     """Runs as many copies as the deadline allows. Raises CandidateError if `run` fails on one that FP32 takes."""
     copies = islice(shifted_copies(model, reference, np.random.default_rng(0)), _MOST_COPIES)
     rows = compare_each(model, reference, comparer, exact, run, takewhile(lambda _: deadline.remaining(), copies))
-    return sum_up([found for row in rows if (found := judged(row, comparer.goals))], comparer.goals)
+    return sum_up([found for _, row in rows if (found := judged(row, comparer.goals))], comparer.goals)
 
 
 def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progress) -> Reference:
@@ -105,9 +105,8 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
             return reference
         progress.stage("Looking for hard samples", count)
         exact, run = open_cpu(model, scorer.custom_ops), scorer.emulator.runner(model.all_fp32())
-        variants, to_run = tee(islice(chain([first], copies), count))
-        rows = compare_each(model, reference, scorer.comparer, exact, run, to_run)
-        for variant, row in zip(variants, rows, strict=True):
+        variants = islice(chain([first], copies), count)
+        for variant, row in compare_each(model, reference, scorer.comparer, exact, run, variants):
             if found := judged(row, goals):
                 loads.append(max(load_of(value, goals.floors[name]) for name, value in found.items()))
                 kept = sorted([*kept, (loads[-1], variant)], key=lambda item: -item[0])[:_MOST_KEPT]

@@ -231,11 +231,9 @@ def on_copies(found: RareErrors, goals: Goals, source: SimilaritySource) -> str:
     return f"is below the floor on {count}shifted copies of your samples, down to {found.lowest:.4g} ({source})"
 
 
-def exclusions(
-    choice: Choice, points: Sequence[Point], goals: Goals, shifted: Mapping[int, RareErrors]
-) -> Iterator[str]:
+def exclusions(choice: Choice, points: Sequence[Point], goals: Goals, checks: Checks) -> Iterator[str]:
     """Names the trials above the floor that would be on the front, but for a margin, a rare error or a refusal."""
-    excluded: dict[str | None, list[Point]] = {}
+    excluded, shifted = dict[str | None, list[Point]](), checks.rare_errors
     for point in sorted(points, key=lambda point: -point.speed(goals.objective)):
         beaten = any(other.dominates(point, goals.objective) for other in choice.front)
         if point.trial != choice.point.trial and not beaten:
@@ -255,9 +253,11 @@ def exclusions(
         )
     if unsafe := excluded.get("not safe"):
         expected = min(score.cautious for score in unsafe[0].measurement.scores.outputs.values())
+        seen = expected in checks.on_calibration.get(unsafe[0].trial, {}).values()
+        where = "On the calibration samples" if seen else "With the margin, the derived samples and the headroom"
         yield (
             f"Above the floor on your samples, but left off the front as not safe on others: {_trials(unsafe)}. "
-            f"With the margin, the derived samples and the headroom, trial {unsafe[0].trial} falls to {expected:.6g}."
+            f"{where}, trial {unsafe[0].trial} falls to {expected:.6g}."
         )
     if refused := excluded.get("does not build"):
         yield f"Left off the front because the build check refused a node: {_trials(refused)}."

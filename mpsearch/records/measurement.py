@@ -24,6 +24,7 @@ Origin = Literal[
     "planned",
     "sampler",
     "build-check",
+    "calibration-check",
 ]
 TargetStatus = Literal["met", "missed", "unverified"]
 TIE = 0.005

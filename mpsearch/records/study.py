@@ -178,6 +178,16 @@ class Checks(Record):
     """The keys are trial numbers."""
     on_calibration: dict[int, dict[str, float]] = {}
     """By trial and output, the similarity on the samples that set the 8-bit scales."""
+    stopped_on_calibration: tuple[int, ...] = ()
+    """The trials that ran on only some of those, because they failed on one."""
+
+    def ran_on_calibration(self, trial: int) -> bool:
+        return trial in self.on_calibration and trial not in self.stopped_on_calibration
+
+    def with_calibration(self, trial: int, similarities: dict[str, float], stopped: bool) -> "Checks":
+        others = tuple(number for number in self.stopped_on_calibration if number != trial)
+        found = self.on_calibration | {trial: similarities}
+        return self.model_copy(update={"on_calibration": found, "stopped_on_calibration": others + (trial,) * stopped})
 
     def with_validation(self, trial: int, validation: Validation) -> "Checks":
         return self.model_copy(update={"validations": self.validations | {trial: validation}})

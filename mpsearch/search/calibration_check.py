@@ -1,35 +1,79 @@
 """Runs a winner on the samples that set its scales. They cannot show that it is right, only that it is wrong."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 
-from mpsearch.analysis.reference import open_cpu
-from mpsearch.analysis.scoring import compare_each
+from mpsearch.analysis.reference import open_cpu, with_variant
+from mpsearch.analysis.scoring import Screen, compare_each
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
+from mpsearch.records.study import Checks
 from mpsearch.search.meters import Meter
 from mpsearch.search.setup import Setup
 from mpsearch.search.study import Worker
+from mpsearch.similarity.comparer import Row
 from mpsearch.system.progress import OutOfTimeError
 
 
-def check_on_calibration(setup: Setup, worker: Worker, meter: Meter, point: Point) -> dict[str, float] | None:
-    """Returns the similarity of each output. Returns None if there is nothing to run, or a signal stopped it."""
-    model, reference, comparer = setup.problem.model, setup.reference, setup.comparer
-    if not (holdout := setup.inputs.samples.holdout) or reference.loops or not point.assignment.precisions:
-        return None
-    worker.progress.stage(f"Trial {point.trial} on the calibration samples", holdout.calibrating)
-    exact, rows = open_cpu(model, setup.inputs.options.custom_ops), {}
-    samples = (Variant("", "calibration", sample) for _, sample in holdout.calibration())
-    try:
-        with closing(meter.build(point.assignment)) as engine:
-            for number, row in enumerate(compare_each(model, reference, comparer, exact, engine.run, samples)):
-                worker.deadline.check()
-                if row:
-                    rows[number] = row
-                worker.progress.advance()
-    except OutOfTimeError:
-        return None
-    except CandidateError:
-        return dict.fromkeys(comparer.metrics, 0.0)
-    return {name: score.similarity for name, score in comparer.scores(rows).outputs.items()} if rows else None
+class CalibrationCheck:
+    def __init__(self, setup: Setup, worker: Worker, meter: Meter) -> None:
+        self._setup, self._worker, self._meter = setup, worker, meter
+        self.failing: list[Variant] = []
+        """The worst sample of each point that failed on a new one. Later points run on these first."""
+        self._tried: set[int] = set()
+
+    def run(self, point: Point, checks: Checks) -> Checks | None:
+        """Returns the checks with this one. Returns None if there is nothing new to run, or a signal stopped it."""
+        setup, trial = self._setup, point.trial
+        if not (holdout := setup.inputs.samples.holdout) or setup.reference.loops or not point.assignment.precisions:
+            return None
+        if trial in self._tried or checks.ran_on_calibration(trial):
+            return None
+        self._tried.add(trial)
+        self._worker.progress.stage(f"Trial {trial} on the calibration samples", holdout.calibrating)
+        samples = (Variant(f"with the values of sample {n}", "calibration", item) for n, item in holdout.calibration())
+        try:
+            rows = [row for _, row in self._rows(point, self.failing)]
+            if not (stopped := any(self._load(point, row) > 1 for row in rows)):
+                rows = self._all_rows(point, samples)
+            outputs = setup.comparer.scores(dict(enumerate(rows))).outputs if rows else {}
+            found = {name: score.similarity for name, score in outputs.items()}
+        except OutOfTimeError:
+            return None
+        except CandidateError:
+            found, stopped = dict.fromkeys(setup.comparer.metrics, 0.0), False
+        return checks.with_calibration(trial, found, stopped) if found else None
+
+    def screen(self) -> Screen:
+        """Returns a screen on which the failing samples count as derived ones do, with a margin."""
+        setup, reference = self._setup, self._setup.reference
+        assert setup.screen is not None
+        exact = open_cpu(setup.problem.model, setup.inputs.options.custom_ops)
+        for variant in self.failing:
+            reference = with_variant(setup.problem.model, reference, variant, exact, setup.comparer)
+        return Screen(setup.screen.scorer.with_variants(replace(reference, peaks=setup.reference.peaks)))
+
+    def _all_rows(self, point: Point, samples: Iterable[Variant]) -> list[Row]:
+        rows, worst, highest = [], list[Variant](), 1.0
+        for sample, row in self._rows(point, samples):
+            rows.append(row)
+            if (load := self._load(point, row)) > highest:
+                worst, highest = [sample], load
+            self._worker.progress.advance()
+        self.failing += worst
+        return rows
+
+    def _rows(self, point: Point, samples: Iterable[Variant]) -> Iterator[tuple[Variant, Row]]:
+        setup, model = self._setup, self._setup.problem.model
+        exact = open_cpu(model, setup.inputs.options.custom_ops)
+        with closing(self._meter.build(point.assignment)) as engine:
+            for found in compare_each(model, setup.reference, setup.comparer, exact, engine.run, samples):
+                self._worker.deadline.check()
+                yield found
+
+    def _load(self, point: Point, row: Row) -> float:
+        """Returns the point's load with this sample. A share that is pooled over all samples is not judged on one."""
+        similarities = {name: 1.0 if item.pooled else item.similarity for name, item in row.items()}
+        return self._setup.problem.goals.load(point.measurement.scores.at_most(similarities))

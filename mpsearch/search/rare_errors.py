@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from itertools import chain, islice, tee
+from itertools import chain, islice
 
 import numpy as np
 
@@ -77,10 +77,10 @@ class RareErrorCheck:
             return
         worker.deadline.check()
         worker.progress.stage(f"Trial {point.trial} on shifted samples", count)
-        exact, (copies_to_run, kept) = open_cpu(model, options.custom_ops), tee(chain([first], copies))
+        exact, copies = open_cpu(model, options.custom_ops), chain([first], copies)
         with closing(self._meter.build(point.assignment)) as engine:
-            for row in compare_each(model, reference, setup.comparer, exact, engine.run, copies_to_run):
-                copy, found = next(kept), judged(row, self._goals)
+            for copy, row in compare_each(model, reference, setup.comparer, exact, engine.run, copies):
+                found = judged(row, self._goals)
                 if is_below(found, self._goals) and copy.label not in labels:
                     self._failing.append(copy)
                 if found:

@@ -12,9 +12,9 @@ from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.scoring import final_run
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import QUANTIZED, Precision
-from mpsearch.records.measurement import Point, find_origin
+from mpsearch.records.measurement import Origin, Point, find_origin
 from mpsearch.records.study import Checks, FinalRun, Findings
-from mpsearch.search.calibration_check import check_on_calibration
+from mpsearch.search.calibration_check import CalibrationCheck
 from mpsearch.search.confirm import Confirmation
 from mpsearch.search.loop import TrialLoop
 from mpsearch.search.meters import Meter
@@ -30,6 +30,8 @@ _LOCALIZATION_SHARE = 0.6
 """Localization may take this share of the time that is left."""
 _MOVE_SHARE = 0.75
 """A move that is not the last may take this share of the time, and of the trials."""
+_MOST_LESSONS = 3
+"""The 8-bit layers are chosen again for this many calibration samples that winners fail on."""
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +41,7 @@ class Search:
         self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
         self._trials, self._rare_errors = self._policy.trials, RareErrorCheck(setup, worker, meters[0])
+        self._calibration = CalibrationCheck(setup, worker, meters[0])
         self.problems: dict[Precision, Problem] = {}
         """The problem of each move that it has come to."""
         self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
@@ -65,22 +68,17 @@ class Search:
 
     def mend(self, assignments: Iterable[Assignment], refused: Collection[int]) -> None:
         """Measures each assignment with the refused nodes in FP32, whatever is left of the budget."""
-        problem = self.setup.problem
-        findings = self._study.findings(problem.move.target)
-        space, accepted = Space(problem, findings.faults if findings else ()), ~problem.model.mask(refused)
+        accepted = ~self.setup.problem.model.mask(refused)
         with suppress(OutOfTimeError):
-            for assignment in assignments:
-                self._loop.ensure(
-                    self.meters[0], space.candidate(assignment.only(accepted), "build-check"), sys.maxsize
-                )
-            self._confirm()
+            self._add(self.setup.problem, (assignment.only(accepted) for assignment in assignments), "build-check")
 
     def check_further(self, point: Point, checks: Checks) -> Checks | None:
         """Runs a winner on the calibration samples, or else on shifted ones. Returns None if nothing new is learned."""
-        if point.trial not in checks.on_calibration and (
-            found := check_on_calibration(self.setup, self.worker, self.meters[0], point)
-        ):
-            return checks.model_copy(update={"on_calibration": checks.on_calibration | {point.trial: found}})
+        known = len(self._calibration.failing)
+        if grown := self._calibration.run(point, checks):
+            if known < len(self._calibration.failing) <= _MOST_LESSONS:
+                self._choose_pairs_again(point)
+            return grown
         if shifted := self._rare_errors.run(point, checks.rare_errors):
             return checks.model_copy(update={"rare_errors": checks.rare_errors | {point.trial: shifted}})
         return None
@@ -97,6 +95,23 @@ class Search:
         unchecked = bool(setup.validation and not final.validation and not final.missed)
         interrupted = ("The run was interrupted, so --validate-data was not checked.",) * unchecked
         return final.model_copy(update={"warnings": (*setup.survey.validation_warnings, *interrupted, *meter.warnings)})
+
+    def _choose_pairs_again(self, failed: Point) -> None:
+        """Adds a trial whose 8-bit layers also suit the calibration samples that winners have failed on."""
+        moves = (item for item in self.problems.values() if item.move.moved(failed.assignment).any())
+        if problem := next((item for item in moves if item.move.quantizes), None):
+            with self._deadline.until_timeout(), suppress(OutOfTimeError):
+                self._deadline.check()
+                localizer = Localizer(problem, self._calibration.screen(), self._allowed_noise, self.worker.progress)
+                self._add(problem, [localizer.localize().answer], "calibration-check")
+
+    def _add(self, problem: Problem, assignments: Iterable[Assignment], origin: Origin) -> None:
+        """Measures more trials after the search has ended, whatever is left of the budget."""
+        findings = self._study.findings(problem.move.target)
+        space = Space(problem, findings.faults if findings else ())
+        for assignment in assignments:
+            self._loop.ensure(self.meters[0], space.candidate(assignment, origin), sys.maxsize)
+        self._confirm()
 
     def _budget(self, targets: Sequence[Precision], findings: Findings, spent: int) -> int:
         """Returns how many trials the study may have after this move. By default, later moves add to the first's."""

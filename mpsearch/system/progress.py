@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 
 class Progress:
@@ -42,11 +42,17 @@ class Deadline:
         if not self.remaining():
             raise OutOfTimeError
 
-    @contextmanager
-    def limited(self, share: float | None) -> Iterator[None]:
+    def limited(self, share: float | None) -> AbstractContextManager[None]:
         """Gives the block that share of the time left. With None, only an interruption ends it."""
-        before = self._end
-        self._end = math.inf if share is None else time.monotonic() + share * self.remaining()
+        return self._ending_at(math.inf if share is None else time.monotonic() + share * self.remaining())
+
+    def until_timeout(self) -> AbstractContextManager[None]:
+        """Has `--timeout` end the block, inside one that it does not end too."""
+        return self._ending_at(self._timeout)
+
+    @contextmanager
+    def _ending_at(self, end: float) -> Iterator[None]:
+        before, self._end = self._end, end
         try:
             yield
         finally:

@@ -195,13 +195,13 @@ class StudyResults:
             verdict.headline(manifest, choice, self.points, goals, rejected=rejected),
             *verdict.checks_passed(manifest, choice, goals),
             *notes,
-            *verdict.exclusions(choice, self.points, goals, self.checks.rare_errors),
+            *verdict.exclusions(choice, self.points, goals, self.checks),
             *(f"Warning: {text}" for text in warnings),
         ]
 
     def _skipped_calibration(self, point: Point) -> bool:
         needed = self.study.description.data.calibration and point.assignment.precisions
-        return bool(needed) and point.trial not in self.checks.on_calibration
+        return bool(needed) and not self.checks.ran_on_calibration(point.trial)
 
     def _rare_error_warnings(self, point: Point) -> list[str]:
         rounds = point.assignment.precisions or (self.study.description.tf32 and self.build_settings(point).tf32)

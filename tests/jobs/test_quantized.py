@@ -13,8 +13,10 @@ from onnxruntime import quantization
 
 import mpsearch
 from mpsearch.data.calibration_cache import read_cache
+from mpsearch.workspace.folder import OutputFolder
+from mpsearch.workspace.studies import open_study
 from tests.graphs import normal, parse, samples_in, save, worst_error
-from tests.quantized_models import attention, convolutional, dense, write
+from tests.quantized_models import attention, convolutional, dense, weight, write
 
 INT8 = "fp32,fp16,int8"
 
@@ -67,6 +69,39 @@ def test_a_winner_that_fails_on_a_calibration_sample_gives_way(cli):
     fastest = result.trials.loc[result.trials["qps"].idxmax()]
     assert fastest["int8_mac_share"] > 0.5 and fastest["similarity"] > 0.95 and fastest["objection"] == "not safe"
     cli("select", "out", "--trial", fastest["trial"], "--no-build-check", status=3)
+
+
+def quiet_sample_fails_the_first_layer():
+    """The normalisation hides from the later layers that a sample is quiet."""
+    text = """net (float[n, 1024] x) => (float[n, 1024] y) {
+        [first] a = MatMul(x, w0) b = LayerNormalization(a, gain)
+        [second] c = MatMul(b, w1) d = Tanh(c) [last] y = MatMul(d, w2) }"""
+    weights = {f"w{seed}": weight(1024, 1024, terms=1024, seed=seed) for seed in range(3)}
+    settings = write((parse(text, 18, gain=np.ones(1024, "f"), **weights), *dense(width=1024)[1:]))
+    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    return settings
+
+
+def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fails_on():
+    result = search(quiet_sample_fails_the_first_layer(), trials=4)
+    assert not result.missed and layers_in(result) == {"second", "last"}
+    assert result.front.set_index("chosen").loc[True, "origin"] == "calibration-check"
+    assert worst_error("model.onnx", "out/mixed.onnx", "search") < 0.1
+    assert "On the calibration samples, trial 3 falls to 0.4" in result.verdict
+
+
+def test_a_trial_that_stopped_at_a_known_failure_does_not_count_as_checked():
+    settings = write(dense(width=1024))
+    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    winner = search(settings).manifest.result.trial
+    with open_study(OutputFolder(Path("out")), None) as study:
+        stopped, *_ = (checks := study.checks()).stopped_on_calibration
+        assert checks.on_calibration[stopped]["y"] < 0.9
+        # This is how it stands if the floor is lowered below what it gave on that sample.
+        study.save(checks.with_calibration(stopped, {"y": 0.95}, stopped=True))
+    assert search(settings).manifest.result.trial == winner
+    with open_study(OutputFolder(Path("out")), None) as study:
+        assert study.checks().on_calibration[stopped]["y"] < 0.9 and study.checks().ran_on_calibration(stopped)
 
 
 def test_a_sample_that_amplifies_rounding_tests_every_trial():
