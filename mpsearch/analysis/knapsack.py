@@ -20,6 +20,8 @@ from mpsearch.system.progress import Progress
 _AIMED_LOAD = 0.98
 _LEAST_GAIN = 0.003
 _MOST_RAISES = 6
+_MOST_LONG_SHOTS = 6
+"""It ends when this many sets in a row were expected to fail, and did. A later one would pass only by luck."""
 _SOLVER = {"node_limit": 200, "mip_rel_gap": 0.002}
 """No limit is by the clock, so that a seed gives one result on every machine."""
 _Condition = tuple[int, float]
@@ -44,17 +46,21 @@ class Knapsack:
     def fill(self, attempt: Callable[[Mask], float], allowed_noise: float, most_steps: int) -> None:
         """`attempt` returns the load of a set. All of the nodes together are known to fail."""
         cost, budget, tried = self._problem.cost, 2 * allowed_noise, [self._nodes]
-        best = cost.total(self._problem.forced)
+        best, long_shots = cost.total(self._problem.forced), 0
         self._learn_condition(self._nodes)
         for step in range(most_steps):
             loads = np.array([row * self._factors[key] for key, row in self._rows.items()])
             guesses = (_fastest_within(cost, self._nodes, loads / budget / 1.1**n, tried) for n in range(_MOST_RAISES))
-            moved = next((x for x in guesses if x is not None and cost.total(x) < best * (1 - _LEAST_GAIN)), None)
-            if moved is None:
+            faster = (
+                (n, x) for n, x in enumerate(guesses) if x is not None and cost.total(x) < best * (1 - _LEAST_GAIN)
+            )
+            if long_shots == _MOST_LONG_SHOTS or (guess := next(faster, None)) is None:
                 return
+            raises, moved = guess
+            long_shots = long_shots + 1 if raises else 0
             tried.append(moved)
             if (load := attempt(moved)) <= 1:
-                best = cost.total(moved)
+                best, long_shots = cost.total(moved), 0
             elif self._learn_condition(moved):
                 continue
             trust, noises = max(1 / (step + 1), 0.3), {key: self._noise(key, moved) for key in self._rows}
