@@ -133,11 +133,28 @@ class Padding:
         return result | {n: _zeroed_from(sample[n], axis, 1) for n, axis in along if sample[n].dtype.kind == "f"}
 
     def _padded_left(self, sample: Sample) -> Sample:
+        if len(self.masks) == 1 and (moved := self._with_tokens_at_the_end(sample, self.masks[0])):
+            return sample | moved
         result = dict(sample)
         for mask in self.masks:
             rank = _rank(sample[mask.name], mask)
             result[mask.name] = _pad_where(sample[mask.name], mask, 2 * rank <= rank.max(mask.axis, keepdims=True))
         return result
+
+    def _with_tokens_at_the_end(self, sample: Sample, mask: MaskInput) -> Sample:
+        """Pads text on the left as a tokenizer does, after cutting it to half a row. Returns nothing for other inputs.
+
+        The first and the last token stay. They are often markers that attention rests on, and no real input lacks them.
+        """
+        shape = sample[mask.name].shape
+        has_tokens = any(spec.table_rows and sample[spec.name].shape == shape for spec in self._specs)
+        if not has_tokens or len(shape) != 2 or mask.axis != 1 or shape[1] < _LEAST_LENGTH:
+            return {}
+        rank = _rank(sample[mask.name], mask)
+        kept = (sample[mask.name] != mask.padded) & ((rank < shape[1] // 2) | (rank == rank[:, -1:]))
+        rows, order = np.arange(shape[0])[:, None], np.argsort(kept, axis=1, kind="stable")
+        padded = sample | {mask.name: _pad_where(sample[mask.name], mask, ~kept)}
+        return {name: array[rows, order] for name, array in padded.items() if array.shape[:2] == shape}
 
     def _emptied(self, sample: Sample) -> Variant:
         """A batch whose last row is all padding. If that is its only row, nobody reads the result."""

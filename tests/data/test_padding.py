@@ -1,0 +1,28 @@
+"""The padded samples are inputs that a tokenizer or a batcher could make."""
+
+import numpy as np
+
+from mpsearch.data.padding import Padding
+from mpsearch.records.signature import InputSpec
+
+
+def padded_left(**sample):
+    sample = {name: np.array(values) for name, values in sample.items()}
+    specs = [InputSpec(name, a.dtype, a.shape, table_rows=200 if name == "ids" else None) for name, a in sample.items()]
+    found = next(item for item in Padding(specs, [sample]).variants(sample) if "left" in item.label)
+    return {name: array.tolist() for name, array in found.sample.items()}
+
+
+def test_left_padding_moves_text_to_the_end_with_its_first_and_last_token():
+    found = padded_left(
+        ids=[[101, 5, 6, 7, 8, 9, 10, 102], [101, 5, 102, 0, 0, 0, 0, 0]],
+        mask=[[1] * 8, [1, 1, 1, 0, 0, 0, 0, 0]],
+        positions=[range(8), range(8)],
+    )
+    assert found["mask"] == [[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1, 1, 1]]
+    assert found["ids"][0][4:] == [101, 5, 6, 102] and found["ids"][1] == [0, 0, 0, 0, 0, 101, 5, 102]
+    assert found["positions"][1][5:] == [0, 1, 2]
+
+
+def test_left_padding_only_masks_where_the_mask_covers_a_cache_too():
+    assert padded_left(ids=[[7, 9]], mask=[[1] * 6]) == {"ids": [[7, 9]], "mask": [[0, 0, 0, 1, 1, 1]]}
