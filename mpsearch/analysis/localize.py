@@ -32,7 +32,7 @@ _LEAST_GAIN = 0.005
 """A step that promises less than this share of the whole gain is not worth an experiment."""
 _AMPLE_LOAD = 0.5
 """Of the many sets that bisection tries, one that uses more of the allowed error may have passed by luck."""
-_FEWEST_CONDITIONS = 4
+_FEWEST_CONDITIONS = 2
 _NEGLIGIBLE_NOISE = 0.1
 """Accumulators that add under this share of the answer's noise are narrowed even so."""
 
