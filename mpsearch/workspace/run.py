@@ -136,9 +136,12 @@ class Workspace:
                 *(() if inputs.options.rescale else advice_to_rescale(setup, choice, reasons, deadline)),
                 *advice_on_fp16_io(setup, choice, reasons),
             ]
-            unquantized = not choice.point.assignment.quantized.any() and choice.target_status != "met"
+            # The advice knows only the search's samples, so it would be wrong where others have ruled out 8 bits.
+            checked = {choice.point.trial, *winner.results.checks.on_calibration, *winner.results.checks.rare_errors}
+            quantized = any(p.assignment.quantized.any() for p in winner.results.points if p.trial in checked)
+            advises = not quantized and choice.target_status != "met"
             for target, problem in search.problems.items():
-                if unquantized and problem.move.quantizes and (findings := study.findings(target)):
+                if advises and problem.move.quantizes and (findings := study.findings(target)):
                     notes += advice_on_floor(setup, problem, findings, deadline)
             self.folder.follow(study.description.identity)
             select = select_command(self.folder.path, self._storage, None, None)

@@ -90,6 +90,14 @@ def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fa
     assert "On the calibration samples, trial 3 falls to 0.4" in result.verdict
 
 
+def test_no_floor_is_advised_that_a_calibration_sample_would_fail():
+    """All four layers pass the scoring samples at a floor of 0.61, and fall to under 0.4 on the quiet one."""
+    settings = write(dense(width=1024))
+    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    result = search(settings, min_similarity=0.91)
+    assert not layers_in(result) and "passes with --min-similarity" not in result.verdict
+
+
 def test_a_trial_that_stopped_at_a_known_failure_does_not_count_as_checked():
     settings = write(dense(width=1024))
     np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
