@@ -13,6 +13,7 @@ It runs the mixed file with onnx.reference. The variable STAND_IN holds JSON tha
     longest     the most elements of an input that it takes
     no_zeros    it refuses an input whose last element is 0
     cast        the time of a Cast, where an FP32 node takes 1 and an FP16 node 0.5
+    pair        a factor on its latencies for each QuantizeLinear
     always      an error added even in FP32
     gpu, version, slowdown          what it claims to be, and a factor on its latencies
 
@@ -118,6 +119,7 @@ class StandInRunner:
         casts = sum(node.op_type == "Cast" for node in self.model.graph.node)
         seconds = 0.01 * (1 + (behaviour().get("cast", 0.05) * casts - 0.5 * len(self.half)) / computing)
         seconds *= behaviour().get("slowdown", 1)
+        seconds *= behaviour().get("pair", 1) ** sum(node.op_type == "QuantizeLinear" for node in self.model.graph.node)
         seconds *= behaviour().get("warming", 1) ** StandInRunner.closed_beside_another
         if calls * seconds > 1:
             seconds *= behaviour().get("throttling", 1)

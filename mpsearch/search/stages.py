@@ -77,6 +77,8 @@ class Search:
         known = len(self._calibration.failing)
         if grown := self._calibration.run(point, checks):
             if known < len(self._calibration.failing) <= _MOST_LESSONS:
+                # Confirmation reads from the study which points are still on the front.
+                self._study.save(grown)
                 self._choose_pairs_again(point)
             return grown
         if shifted := self._rare_errors.run(point, checks.rare_errors):

@@ -90,6 +90,14 @@ def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fa
     assert "On the calibration samples, trial 3 falls to 0.4" in result.verdict
 
 
+def test_the_layers_that_were_chosen_again_are_timed_again_on_an_engine(stand_in):
+    stand_in(pair=0.8)
+    result = search(quiet_sample_fails_the_first_layer(), backend="cuda", trials=4, target_qps=1e6, build_check=False)
+    assert layers_in(result) == {"second", "last"}
+    with open_study(OutputFolder(Path("out")), None) as study:
+        assert result.manifest.result.trial in study.confirmations()
+
+
 def test_no_floor_is_advised_that_a_calibration_sample_would_fail():
     """All four layers pass the scoring samples at a floor of 0.61, and fall to under 0.4 on the quiet one."""
     settings = write(dense(width=1024))
