@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from mpsearch.analysis.reference import open_cpu, with_variant
+from mpsearch.analysis.reference import Run, open_cpu, with_variant
 from mpsearch.analysis.scoring import Screen, compare_each
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
@@ -34,10 +34,12 @@ class CalibrationCheck:
         self._tried.add(trial)
         self._worker.progress.stage(f"Trial {trial} on the calibration samples", holdout.calibrating)
         samples = (Variant(f"with the values of sample {n}", "calibration", item) for n, item in holdout.calibration())
+        exact = open_cpu(setup.problem.model, setup.inputs.options.custom_ops)
         try:
-            rows = [row for _, row in self._rows(point, self.failing)]
-            if not (stopped := any(self._load(point, row) > 1 for row in rows)):
-                rows = self._all_rows(point, samples)
+            with closing(self._meter.build(point.assignment)) as engine:
+                rows = [row for _, row in self._compare(exact, engine.run, self.failing)]
+                if not (stopped := any(self._load(point, row) > 1 for row in rows)):
+                    rows = self._noting_worst(point, self._compare(exact, engine.run, samples))
             outputs = setup.comparer.scores(dict(enumerate(rows))).outputs if rows else {}
             found = {name: score.similarity for name, score in outputs.items()}
         except OutOfTimeError:
@@ -55,9 +57,10 @@ class CalibrationCheck:
             reference = with_variant(setup.problem.model, reference, variant, exact, setup.comparer)
         return Screen(setup.screen.scorer.with_variants(replace(reference, peaks=setup.reference.peaks)))
 
-    def _all_rows(self, point: Point, samples: Iterable[Variant]) -> list[Row]:
+    def _noting_worst(self, point: Point, compared: Iterable[tuple[Variant, Row]]) -> list[Row]:
+        """Returns the rows, and adds the worst sample to `failing` if the point fails on it."""
         rows, worst, highest = [], list[Variant](), 1.0
-        for sample, row in self._rows(point, samples):
+        for sample, row in compared:
             rows.append(row)
             if (load := self._load(point, row)) > highest:
                 worst, highest = [sample], load
@@ -65,13 +68,11 @@ class CalibrationCheck:
         self.failing += worst
         return rows
 
-    def _rows(self, point: Point, samples: Iterable[Variant]) -> Iterator[tuple[Variant, Row]]:
-        setup, model = self._setup, self._setup.problem.model
-        exact = open_cpu(model, setup.inputs.options.custom_ops)
-        with closing(self._meter.build(point.assignment)) as engine:
-            for found in compare_each(model, setup.reference, setup.comparer, exact, engine.run, samples):
-                self._worker.deadline.check()
-                yield found
+    def _compare(self, exact: Run, run: Run, samples: Iterable[Variant]) -> Iterator[tuple[Variant, Row]]:
+        setup = self._setup
+        for found in compare_each(setup.problem.model, setup.reference, setup.comparer, exact, run, samples):
+            self._worker.deadline.check()
+            yield found
 
     def _load(self, point: Point, row: Row) -> float:
         """Returns the point's load with this sample. A share that is pooled over all samples is not judged on one."""
