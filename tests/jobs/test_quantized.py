@@ -60,9 +60,14 @@ def test_pins_keep_layers_out_of_8_bits():
     assert (found["first"], found["left"], found["last"]) == ("fp32", "int8", "fp16")
 
 
-def test_a_winner_that_fails_on_a_calibration_sample_gives_way(cli):
-    settings = write(dense())
+def with_a_quiet_sample(made):
+    settings = write(made)
     np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    return settings
+
+
+def test_a_winner_that_fails_on_a_calibration_sample_gives_way(cli):
+    settings = with_a_quiet_sample(dense())
     result = search(settings)
     assert not result.missed and not layers_in(result)
     assert worst_error("model.onnx", "out/mixed.onnx", "search") < 0.1
@@ -77,9 +82,7 @@ def quiet_sample_fails_the_first_layer():
         [first] a = MatMul(x, w0) b = LayerNormalization(a, gain)
         [second] c = MatMul(b, w1) d = Tanh(c) [last] y = MatMul(d, w2) }"""
     weights = {f"w{seed}": weight(1024, 1024, terms=1024, seed=seed) for seed in range(3)}
-    settings = write((parse(text, 18, gain=np.ones(1024, "f"), **weights), *dense(width=1024)[1:]))
-    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
-    return settings
+    return with_a_quiet_sample((parse(text, 18, gain=np.ones(1024, "f"), **weights), *dense(width=1024)[1:]))
 
 
 def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fails_on():
@@ -100,15 +103,13 @@ def test_the_layers_that_were_chosen_again_are_timed_again_on_an_engine(stand_in
 
 def test_no_floor_is_advised_that_a_calibration_sample_would_fail():
     """All four layers pass the scoring samples at a floor of 0.61, and fall to under 0.4 on the quiet one."""
-    settings = write(dense(width=1024))
-    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    settings = with_a_quiet_sample(dense(width=1024))
     result = search(settings, min_similarity=0.91)
     assert not layers_in(result) and "passes with --min-similarity" not in result.verdict
 
 
 def test_a_trial_that_stopped_at_a_known_failure_does_not_count_as_checked():
-    settings = write(dense(width=1024))
-    np.savez("search/quiet.npz", x=np.load("unseen/10.npz")["x"] / 64)
+    settings = with_a_quiet_sample(dense(width=1024))
     winner = search(settings).manifest.result.trial
     with open_study(OutputFolder(Path("out")), None) as study:
         stopped, *_ = (checks := study.checks()).stopped_on_calibration
