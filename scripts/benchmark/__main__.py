@@ -2,7 +2,9 @@
 
 export    the real models and their samples, into studies/models
 peers     accuracy, FP16 share and estimated QPS, beside AutoCast, onnxconverter-common and plain FP16
-emulation the error of emulated winners on lavapipe, beside the emulated one
+emulation the error of emulated winners on each backend that works here, beside the emulated one
+gpu       the whole search on each backend that works here, with each trial beside its estimate and its emulation
+tensor_cores  single products on a GPU, beside the cost model and the emulator; it needs PyTorch for CUDA
 rescaling the search with and without --rescale, and its winners on lavapipe
 quantization  INT8 and FP8, beside ModelOpt's quantize and NNCF's accuracy control
 examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
@@ -26,6 +28,8 @@ JOBS = (
     "export",
     "peers",
     "emulation",
+    "gpu",
+    "tensor_cores",
     "rescaling",
     "quantization",
     "examples",
@@ -37,7 +41,9 @@ JOBS = (
     "workers",
 )
 parser.add_argument("job", choices=JOBS)
-parser.add_argument("names", nargs="*", metavar="MODEL", help=f"for the first six jobs; default: {', '.join(NAMES)}")
+parser.add_argument(
+    "names", nargs="*", metavar="MODEL", help=f"for the jobs on real models; default: {', '.join(NAMES)}"
+)
 arguments = parser.parse_args()
 sys.path.append(str(ROOT))  # for the test suite's model generators
 job = None if arguments.job == "export" else importlib.import_module(arguments.job)
@@ -51,7 +57,7 @@ if unknown := set(arguments.names) - known:
 if arguments.job == "export":
     for name in arguments.names or NAMES:
         print(exported(name))
-elif arguments.job in ("peers", "emulation", "rescaling", "quantization", "examples"):
+elif arguments.job in ("peers", "emulation", "gpu", "rescaling", "quantization", "examples"):
     job.main(arguments.names)
 else:
     job.main()
