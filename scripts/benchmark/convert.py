@@ -1,6 +1,7 @@
 """Converts one model with one peer. Runs in the peers' environment: convert.py TOOL MODEL_FOLDER OUTPUT."""
 
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -37,7 +38,7 @@ def modelopt_quantize(folder: Path, mode: str) -> onnx.ModelProto:
     samples = _samples(folder)
     with tempfile.TemporaryDirectory() as scratch:
         quantize(
-            str(folder / "model.onnx"),
+            shutil.copy(folder / "model.onnx", scratch),  # it writes inferred shapes into the file that it is given
             mode,
             {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]},
             calibration_method="max",
