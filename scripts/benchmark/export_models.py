@@ -7,6 +7,7 @@ requirements-export.txt, a download from huggingface.co, and espeak-ng for wav2v
 """
 
 import argparse
+import re
 import shutil
 import subprocess
 import tempfile
@@ -20,6 +21,7 @@ import transformers
 
 SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
 MORE_SENTENCES = Path(__file__).with_name("more_sentences.txt").read_text().splitlines()
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SEARCH_SAMPLES = 8
 CALIBRATED_SAMPLES = 64
 """A name that ends in -64 has this many samples to search on, and half as many unseen ones."""
@@ -55,7 +57,7 @@ def export(
 
 def tokenize(repository: str, length: int | None = None, sentences: list[str] = SENTENCES) -> Samples:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
-    padding = {"padding": "max_length", "max_length": length} if length else {}
+    padding = {"padding": "max_length", "max_length": length, "truncation": True} if length else {}
     return [dict(tokenizer(sentence, return_tensors="np", **padding)) for sentence in sentences]
 
 
@@ -86,7 +88,7 @@ def minilm(path: Path, sentences: list[str] = SENTENCES) -> Samples:
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
-    return tokenize("sentence-transformers/all-MiniLM-L6-v2", 48, sentences)
+    return tokenize(MINILM, 48, sentences)
 
 
 def resnet(path: Path, count: int = 2 * SEARCH_SAMPLES) -> Samples:
@@ -227,6 +229,13 @@ def sst2(path: Path, batch: int = 75) -> Samples:
     return [sample | {"label": np.array(labels[n * batch : (n + 1) * batch])} for n, sample in enumerate(samples)]
 
 
+def further_sentences(count: int = 200) -> list[str]:
+    """Returns so many made-up reviews, and as many sentences of the software licences that Debian ships."""
+    text = " ".join(path.read_text() for path in sorted(Path("/usr/share/common-licenses").iterdir()))
+    sentences = dict.fromkeys(" ".join(item.split()) for item in re.split(r"(?<=[.;])\s", text))
+    return [review for review, _ in reviews(count)] + [item for item in sentences if 30 < len(item) < 150][:count]
+
+
 MODELS: dict[str, Callable[[Path], Samples]] = {
     "resnet-50": resnet,
     "minilm": minilm,
@@ -257,6 +266,10 @@ def main() -> None:
         for index, sample in enumerate(MODELS[name](folder / "model.onnx")):
             split = "search" if index < searched else "heldout"
             np.savez(folder / split / f"{index % searched}.npz", **sample)
+        if name == "minilm-64":
+            (folder / "further").mkdir(exist_ok=True)
+            for index, sample in enumerate(tokenize(MINILM, 48, further_sentences())):
+                np.savez(folder / "further" / f"{index:03}.npz", **sample)
         print(f"exported {folder}")
 
 

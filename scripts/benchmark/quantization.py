@@ -6,10 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from emulation import worst_error
 from environments import ROOT, RUNS, exported, mpsearch, peer, timed
 from scoring import Scorer, element_types, round_honestly, run_all
 
 from mpsearch import Manifest
+from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.backends.onnxruntime.cpu import PlainSession
+from mpsearch.cost.kernels import KERNELS
+from mpsearch.export.manifest import load_matching
+from mpsearch.model.layers import from_layers
+from mpsearch.model.load import load_model
+from tests.graphs import samples_in
 
 FORMATS = {"resnet-50-64": ("int8",), "minilm-64": ("int8", "fp8"), "t5-small-encoder-64": ("int8", "fp8")}
 PEERS = {
@@ -48,6 +56,39 @@ def search(name: str, precisions: str) -> tuple[Path, float]:
     return out, seconds
 
 
+def padded_on_the_left(sample: dict) -> dict:
+    return {name: np.roll(values, (sample["attention_mask"] == 0).sum(), 1) for name, values in sample.items()}
+
+
+def first_half_masked(sample: dict) -> dict:
+    mask = sample["attention_mask"]
+    return sample | {"attention_mask": mask * (np.arange(mask.shape[1]) >= mask.sum() // 2)}
+
+
+def print_further(name: str) -> None:
+    """The emulated errors of the 8-bit winners on many more sentences, and on other padding."""
+    folder = exported(name)
+    model, further = load_model(folder / "model.onnx"), samples_in(folder / "further")
+    unseen, exact = samples_in(folder / "heldout") + further, PlainSession(model).run
+    runs = []
+    for manifest in (Manifest.load(RUNS / name / item / "manifest.json") for item in FORMATS[name]):
+        scaled = load_matching(manifest, folder / "model.onnx", False)[0]
+        runs.append(Emulator(scaled, KERNELS["tensorrt"]).runner(from_layers(scaled, manifest.layers)))
+    print(
+        f"\n| Inputs | Sentences |{''.join(f' {item}: median / worst | Below the floor |' for item in FORMATS[name])}"
+    )
+    for label, samples in {
+        "As they are": unseen,
+        "Padded on the left": list(map(padded_on_the_left, unseen)),
+        "With the first half masked": list(map(first_half_masked, unseen)),
+    }.items():
+        expected, cells = list(map(exact, samples)), []
+        for run in runs:
+            errors = np.array([worst_error(run, [item], [want]) for item, want in zip(samples, expected, strict=True)])
+            cells.append(f"{np.median(errors):.2g} / {errors.max():.2g} | {(errors > 1 - FLOOR).sum()}")
+        print(f"| {label} | {len(samples)} | {' | '.join(cells)} |", flush=True)
+
+
 def main(names: list[str]) -> None:
     for name in names or MODELS:
         scorer = Scorer(exported(name))
@@ -67,3 +108,5 @@ def main(names: list[str]) -> None:
                 record.write_text(json.dumps(outcome))
             figures = judged(scorer, path) if path.exists() else "no file |"
             print(f"| {tool} | {figures} | | | | {json.loads(record.read_text())[1]:.0f} |", flush=True)
+        if (exported(name) / "further").exists():
+            print_further(name)
