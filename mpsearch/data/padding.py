@@ -36,12 +36,23 @@ class LengthInput:
     axis: int
 
 
+@dataclass(frozen=True)
+class PadToken:
+    """The id that an input of token ids holds wherever a mask of its shape marks padding."""
+
+    name: str
+    mask: MaskInput
+    id: int
+
+
 class Padding:
     def __init__(self, specs: Sequence[InputSpec], samples: Sequence[Sample]) -> None:
         self._specs = specs
         self.lengths = [found for spec in specs if (found := _as_length(spec, samples))]
         others = (spec for spec in specs if all(spec.name != length.name for length in self.lengths))
         self.masks = [mask for spec in others if (mask := _as_mask(spec, [item[spec.name] for item in samples]))]
+        tokens = (spec.name for spec in specs if spec.table_rows and spec.padding_id is None)
+        self._pad_tokens = [pad for name in tokens for mask in self.masks if (pad := _pad_token(name, mask, samples))]
 
     def variants(self, sample: Sample) -> Iterator[Variant]:
         """Ordinary inputs that a few samples seldom hold."""
@@ -49,9 +60,9 @@ class Padding:
             if padded := self._zero_padded(sample):
                 yield Variant("with zero padding", "padding", sample | padded)
             return
-        yield Variant("with all but one position padded", "padding", self._padded_right(sample))
+        yield Variant("with all but one position padded", "padding", self._filled(self._padded_right(sample)))
         if self.masks:
-            yield Variant("with padding on the left", "padding", self._padded_left(sample))
+            yield Variant("with padding on the left", "padding", self._filled(self._padded_left(sample)))
             yield self._emptied(sample)
         if min(self._kept_shares(sample)) < 0.5:
             yield Variant("with no padding", "padding", self.unpadded(sample))
@@ -124,6 +135,14 @@ class Padding:
             (name, shape.index(size, 1 if size in shape[1:] else 0)) for name, shape in shapes.items() if size in shape
         ]
 
+    def _filled(self, sample: Sample) -> Sample:
+        """Puts the pad token at every padded position. Its embedding is often unlike that of any word."""
+        result = dict(sample)
+        for pad in self._pad_tokens:
+            if (ids := result[pad.name]).shape == (mask := sample[pad.mask.name]).shape:
+                result[pad.name] = np.where(mask == pad.mask.padded, ids.dtype.type(pad.id), ids)
+        return result
+
     def _padded_right(self, sample: Sample) -> Sample:
         result = sample | {item.name: np.ones_like(sample[item.name]) for item in self.lengths}
         along = [(item.of, item.axis) for item in self.lengths]
@@ -163,7 +182,7 @@ class Padding:
             result[mask.name] = sample[mask.name].copy()
             result[mask.name][-1 if mask.axis else ...] = mask.padded
             several |= mask.axis > 0 and len(sample[mask.name]) > 1
-        return Variant("with a row that is all padding", "empty row", result, finite_only=not several)
+        return Variant("with a row that is all padding", "empty row", self._filled(result), finite_only=not several)
 
     def _zero_padded(self, sample: Sample) -> Sample:
         """Half of each sequence or image becomes zeros; all but one position, if the sample has such padding."""
@@ -251,6 +270,18 @@ def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
     if len(values) == 2 and max(values) == 0 and min(values) <= _ADDITIVE:
         return MaskInput(spec.name, axes[-1], min(values))
     return None if spec.padding_id is None else MaskInput(spec.name, axes[-1], spec.padding_id)
+
+
+def _pad_token(name: str, mask: MaskInput, samples: Sequence[Sample]) -> PadToken | None:
+    """Takes the one id that the samples pad with. If none of them is padded, it takes 0, as most tokenizers do."""
+    if any(sample[name].shape != sample[mask.name].shape for sample in samples):
+        return None
+    seen = np.unique(np.concatenate([sample[name][sample[mask.name] == mask.padded] for sample in samples]))
+    if len(seen):
+        return PadToken(name, mask, int(seen[0])) if len(seen) == 1 else None
+    # Positions and token types never fall, and are no words.
+    rows = (np.moveaxis(sample[name], mask.axis, -1) for sample in samples)
+    return PadToken(name, mask, 0) if any((row[..., 1:] < row[..., :-1]).any() for row in rows) else None
 
 
 def _as_length(spec: InputSpec, samples: Sequence[Sample]) -> LengthInput | None:

@@ -6,11 +6,17 @@ from mpsearch.data.padding import Padding
 from mpsearch.records.signature import InputSpec
 
 
-def padded_left(**sample):
+def padded(label, **sample):
     sample = {name: np.array(values) for name, values in sample.items()}
-    specs = [InputSpec(name, a.dtype, a.shape, table_rows=200 if name == "ids" else None) for name, a in sample.items()]
-    found = next(item for item in Padding(specs, [sample]).variants(sample) if "left" in item.label)
+    specs = [
+        InputSpec(name, a.dtype, a.shape, table_rows=None if name == "mask" else 200) for name, a in sample.items()
+    ]
+    found = next(item for item in Padding(specs, [sample]).variants(sample) if label in item.label)
     return {name: array.tolist() for name, array in found.sample.items()}
+
+
+def padded_left(**sample):
+    return padded("left", **sample)
 
 
 def test_left_padding_moves_text_to_the_end_with_its_first_and_last_token():
@@ -20,9 +26,25 @@ def test_left_padding_moves_text_to_the_end_with_its_first_and_last_token():
         positions=[range(8), range(8)],
     )
     assert found["mask"] == [[0, 0, 0, 0, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1, 1, 1]]
-    assert found["ids"][0][4:] == [101, 5, 6, 102] and found["ids"][1] == [0, 0, 0, 0, 0, 101, 5, 102]
+    assert found["ids"][0] == [0, 0, 0, 0, 101, 5, 6, 102] and found["ids"][1] == [0, 0, 0, 0, 0, 101, 5, 102]
     assert found["positions"][1][5:] == [0, 1, 2]
 
 
 def test_left_padding_only_masks_where_the_mask_covers_a_cache_too():
     assert padded_left(ids=[[7, 9]], mask=[[1] * 6]) == {"ids": [[7, 9]], "mask": [[0, 0, 0, 1, 1, 1]]}
+
+
+def test_padded_positions_hold_the_id_that_the_samples_pad_with():
+    sample = {"ids": [[0, 9, 5, 2, 1, 1]], "mask": [[1, 1, 1, 1, 0, 0]]}
+    assert padded("all but one", **sample)["ids"] == [[0, 1, 1, 1, 1, 1]]
+    assert padded("left", **sample)["ids"] == [[1, 1, 1, 0, 9, 2]]
+    assert padded("all padding", **sample)["ids"] == [[1] * 6]
+
+
+def test_samples_without_padding_get_id_0_and_keep_their_positions():
+    found = padded("all but one", ids=[[101, 9, 5, 102]], positions=[[2, 3, 4, 5]], mask=[[1] * 4])
+    assert found == {"ids": [[101, 0, 0, 0]], "positions": [[2, 3, 4, 5]], "mask": [[1, 0, 0, 0]]}
+
+
+def test_ids_stay_where_the_samples_mask_several():
+    assert padded("all but one", ids=[[101, 9, 5, 7]], mask=[[1, 1, 0, 0]])["ids"] == [[101, 9, 5, 7]]

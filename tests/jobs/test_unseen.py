@@ -1,13 +1,14 @@
 """The winner holds beyond the samples: at the declared shapes, with more padding, and where a decision sets a shape."""
 
 import numpy as np
+import onnx
 import pytest
 
 import mpsearch
 from mpsearch.analysis import corners
 from mpsearch.analysis.guards import Guards
 from mpsearch.records.formats import Precision
-from tests.graphs import load, normal, parse, save
+from tests.graphs import load, normal, parse, run_reference, save
 
 SHARE = {"backend": "emulate", "objective": "fp16-share", "trials": 4}
 POOL = """g (float[b,t,8] x) => (float[b,8] y) <int64[1] time = {1}> {
@@ -104,6 +105,23 @@ def test_masking_that_no_sample_has_hides_every_key(given, visible, marker):
     data = [{"x": normal(1, 12, 12, seed=seed)} | marker for seed in range(3)]
     result = search(text, data, {"future": np.triu(np.full((12, 12), -1e4, "f"), 1)})
     assert {"masked", "softmax"} <= set(kept(result)) and "broken with padding on the left" in result.verdict
+
+
+def test_a_pad_token_that_no_sample_has_overflows_through_its_mask():
+    """Its square is infinite in FP16, and the mask's zero times that spoils the sum over the real tokens."""
+    text = """g (int64[1,t] ids, int64[1,t] mask) => (float[1,8] y) <int64[1] time = {1}, int64[1] last = {2}> {
+        e = Gather(table, ids) [square] q = Mul(e, e) m = Cast<to = 1>(mask) u = Unsqueeze(m, last)
+        [masked] k = Mul(q, u) y = ReduceSum<keepdims = 0>(k, time) }"""
+    table = np.vstack([np.full((1, 8), 400, "f"), normal(49, 8)])
+    data = [
+        {"ids": np.random.default_rng(seed).integers(1, 50, (1, 12)), "mask": np.ones((1, 12), int)}
+        for seed in range(3)
+    ]
+    result = search(text, data, {"table": table})
+    real = {"ids": np.int64([[7, 3, 0, 0]]), "mask": np.int64([[1, 1, 0, 0]])}
+    found = run_reference(onnx.load(result.folder / "mixed.onnx"), real)["y"]
+    np.testing.assert_allclose(found, [table[7] ** 2 + table[3] ** 2], rtol=0.01)
+    assert {"square", "masked"} <= set(kept(result))
 
 
 def test_lengths_are_tried_shorter():
