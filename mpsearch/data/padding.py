@@ -38,10 +38,10 @@ class LengthInput:
 
 @dataclass(frozen=True)
 class PadToken:
-    """The id that an input of token ids holds wherever a mask of its shape marks padding."""
+    """The id that an input of token ids holds wherever a mask or a length marks padding."""
 
     name: str
-    mask: MaskInput
+    marker: MaskInput | LengthInput
     id: int
 
 
@@ -52,7 +52,8 @@ class Padding:
         others = (spec for spec in specs if all(spec.name != length.name for length in self.lengths))
         self.masks = [mask for spec in others if (mask := _as_mask(spec, [item[spec.name] for item in samples]))]
         tokens = (spec.name for spec in specs if spec.table_rows and spec.padding_id is None)
-        self._pad_tokens = [pad for name in tokens for mask in self.masks if (pad := _pad_token(name, mask, samples))]
+        markers: list[MaskInput | LengthInput] = [*self.masks, *self.lengths]
+        self._pad_tokens = [pad for name in tokens for item in markers if (pad := _pad_token(name, item, samples))]
 
     def variants(self, sample: Sample) -> Iterator[Variant]:
         """Ordinary inputs that a few samples seldom hold."""
@@ -139,8 +140,8 @@ class Padding:
         """Puts the pad token at every padded position. Its embedding is often unlike that of any word."""
         result = dict(sample)
         for pad in self._pad_tokens:
-            if (ids := result[pad.name]).shape == (mask := sample[pad.mask.name]).shape:
-                result[pad.name] = np.where(mask == pad.mask.padded, ids.dtype.type(pad.id), ids)
+            if (where := _padded_ids(sample, pad.name, pad.marker)) is not None:
+                result[pad.name] = np.where(where, pad.id, result[pad.name])
         return result
 
     def _padded_right(self, sample: Sample) -> Sample:
@@ -272,16 +273,30 @@ def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
     return None if spec.padding_id is None else MaskInput(spec.name, axes[-1], spec.padding_id)
 
 
-def _pad_token(name: str, mask: MaskInput, samples: Sequence[Sample]) -> PadToken | None:
-    """Takes the one id that the samples pad with. If none of them is padded, it takes 0, as most tokenizers do."""
-    if any(sample[name].shape != sample[mask.name].shape for sample in samples):
+def _padded_ids(sample: Sample, name: str, marker: MaskInput | LengthInput) -> Array | None:
+    """Marks the padded elements of an input. Returns None unless the marker has a value for each, or each row."""
+    ids, given = sample[name], sample[marker.name]
+    if isinstance(marker, MaskInput):
+        fits = ids.squeeze().shape == given.squeeze().shape
+        return np.reshape(given == marker.padded, ids.shape) if fits else None
+    if marker.of != name or ids.size != given.size * ids.shape[marker.axis]:
         return None
-    seen = np.unique(np.concatenate([sample[name][sample[mask.name] == mask.padded] for sample in samples]))
-    if len(seen):
-        return PadToken(name, mask, int(seen[0])) if len(seen) == 1 else None
-    # Positions and token types never fall, and are no words.
-    rows = (np.moveaxis(sample[name], mask.axis, -1) for sample in samples)
-    return PadToken(name, mask, 0) if any((row[..., 1:] < row[..., :-1]).any() for row in rows) else None
+    rows = np.arange(ids.shape[marker.axis]) >= given.reshape(-1, 1)
+    return np.moveaxis(rows.reshape(np.moveaxis(ids, marker.axis, -1).shape), -1, marker.axis)
+
+
+def _pad_token(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sample]) -> PadToken | None:
+    """Takes the one id that the samples pad with. If none of them is padded, it takes 0, as most tokenizers do."""
+    seen = set[int]()
+    for sample in samples:
+        if (where := _padded_ids(sample, name, marker)) is None:
+            return None
+        seen.update(sample[name][where].tolist())
+    if seen:
+        return PadToken(name, marker, seen.pop()) if len(seen) == 1 else None
+    # Positions and token types never fall along a row, and are no words.
+    rows = (np.atleast_1d(sample[name].squeeze()) for sample in samples)
+    return PadToken(name, marker, 0) if any((row[..., 1:] < row[..., :-1]).any() for row in rows) else None
 
 
 def _as_length(spec: InputSpec, samples: Sequence[Sample]) -> LengthInput | None:

@@ -9,7 +9,8 @@ from mpsearch.records.signature import InputSpec
 def padded(label, **sample):
     sample = {name: np.array(values) for name, values in sample.items()}
     specs = [
-        InputSpec(name, a.dtype, a.shape, table_rows=None if name == "mask" else 200) for name, a in sample.items()
+        InputSpec(name, a.dtype, a.shape, table_rows=200 if name in ("ids", "positions") else None)
+        for name, a in sample.items()
     ]
     found = next(item for item in Padding(specs, [sample]).variants(sample) if label in item.label)
     return {name: array.tolist() for name, array in found.sample.items()}
@@ -48,3 +49,12 @@ def test_samples_without_padding_get_id_0_and_keep_their_positions():
 
 def test_ids_stay_where_the_samples_mask_several():
     assert padded("all but one", ids=[[101, 9, 5, 7]], mask=[[1, 1, 0, 0]])["ids"] == [[101, 9, 5, 7]]
+
+
+def test_the_pad_token_follows_an_additive_mask_with_more_axes():
+    assert padded("all but one", ids=[[9, 5, 7, 1]], mask=[[[[0, 0, 0, -1e9]]]])["ids"] == [[9, 1, 1, 1]]
+
+
+def test_the_pad_token_follows_lengths():
+    assert padded("all but one", ids=[[9, 5, 7], [4, 8, 1]], lengths=[3, 2])["ids"] == [[9, 1, 1], [4, 1, 1]]
+    assert padded("all but one", ids=[[9, 4], [5, 8], [7, 1]], lengths=[3, 2])["ids"] == [[9, 4], [1, 1], [1, 1]]
