@@ -64,7 +64,7 @@ class Padding:
         yield Variant("with all but one position padded", "padding", self._filled(self._padded_right(sample)))
         if self.masks:
             yield Variant("with padding on the left", "padding", self._filled(self._padded_left(sample)))
-            yield self._emptied(sample)
+            yield from self._emptied(sample)
         if min(self._kept_shares(sample)) < 0.5:
             yield Variant("with no padding", "padding", self.unpadded(sample))
 
@@ -176,14 +176,17 @@ class Padding:
         padded = sample | {mask.name: _pad_where(sample[mask.name], mask, ~kept)}
         return {name: array[rows, order] for name, array in padded.items() if array.shape[:2] == shape}
 
-    def _emptied(self, sample: Sample) -> Variant:
+    def _emptied(self, sample: Sample) -> Iterator[Variant]:
         """A batch whose last row is all padding. If that is its only row, nobody reads the result."""
         result, several = dict(sample), False
         for mask in self.masks:
             result[mask.name] = sample[mask.name].copy()
             result[mask.name][-1 if mask.axis else ...] = mask.padded
             several |= mask.axis > 0 and len(sample[mask.name]) > 1
-        return Variant("with a row that is all padding", "empty row", self._filled(result), finite_only=not several)
+        yield Variant("with a row that is all padding", "empty row", self._filled(result), finite_only=not several)
+        if self._pad_tokens:
+            # A server that reuses its buffers may clear only the mask.
+            yield Variant("with a masked row that keeps its words", "empty row", result, finite_only=True)
 
     def _zero_padded(self, sample: Sample) -> Sample:
         """Half of each sequence or image becomes zeros; all but one position, if the sample has such padding."""
