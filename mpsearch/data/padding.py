@@ -47,7 +47,7 @@ class PadToken:
 
 class Padding:
     def __init__(self, specs: Sequence[InputSpec], samples: Sequence[Sample]) -> None:
-        self._specs = specs
+        self._specs, self._tokens = specs, [spec.name for spec in specs if spec.table_rows]
         self.lengths = [found for spec in specs if (found := _as_length(spec, samples))]
         others = (spec for spec in specs if all(spec.name != length.name for length in self.lengths))
         self.masks = [mask for spec in others if (mask := _as_mask(spec, [item[spec.name] for item in samples]))]
@@ -153,7 +153,7 @@ class Padding:
         return result | {n: _zeroed_from(sample[n], axis, 1) for n, axis in along if sample[n].dtype.kind == "f"}
 
     def _padded_left(self, sample: Sample) -> Sample:
-        if len(self.masks) == 1 and (moved := self._with_tokens_at_the_end(sample, self.masks[0])):
+        if moved := self._with_tokens_at_the_end(sample):
             return sample | moved
         result = dict(sample)
         for mask in self.masks:
@@ -161,19 +161,21 @@ class Padding:
             result[mask.name] = _pad_where(sample[mask.name], mask, 2 * rank <= rank.max(mask.axis, keepdims=True))
         return result
 
-    def _with_tokens_at_the_end(self, sample: Sample, mask: MaskInput) -> Sample:
+    def _with_tokens_at_the_end(self, sample: Sample) -> Sample:
         """Pads text on the left as a tokenizer does, after cutting it to half a row. Returns nothing for other inputs.
 
         The first and the last token stay. They are often markers that attention rests on, and no real input lacks them.
         """
-        shape = sample[mask.name].shape
-        has_tokens = any(spec.table_rows and sample[spec.name].shape == shape for spec in self._specs)
-        if not has_tokens or len(shape) != 2 or mask.axis != 1 or shape[1] < _LEAST_LENGTH:
+        used, *others = (sample[mask.name] != mask.padded for mask in self.masks)
+        shape = used.shape
+        has_tokens = any(sample[name].shape == shape for name in self._tokens)
+        is_one_text = all(np.array_equal(used, item) for item in others) and all(m.axis == 1 for m in self.masks)
+        if not has_tokens or not is_one_text or len(shape) != 2 or shape[1] < _LEAST_LENGTH:
             return {}
-        rank = _rank(sample[mask.name], mask)
-        kept = (sample[mask.name] != mask.padded) & ((rank < shape[1] // 2) | (rank == rank[:, -1:]))
+        rank = used.cumsum(1)
+        kept = used & ((rank < shape[1] // 2) | (rank == rank[:, -1:]))
         rows, order = np.arange(shape[0])[:, None], np.argsort(kept, axis=1, kind="stable")
-        padded = sample | {mask.name: _pad_where(sample[mask.name], mask, ~kept)}
+        padded = sample | {mask.name: _pad_where(sample[mask.name], mask, ~kept) for mask in self.masks}
         return {name: array[rows, order] for name, array in padded.items() if array.shape[:2] == shape}
 
     def _emptied(self, sample: Sample) -> Iterator[Variant]:
@@ -183,10 +185,12 @@ class Padding:
             result[mask.name] = sample[mask.name].copy()
             result[mask.name][-1 if mask.axis else ...] = mask.padded
             several |= mask.axis > 0 and len(sample[mask.name]) > 1
-        yield Variant("with a row that is all padding", "empty row", self._filled(result), finite_only=not several)
-        if self._pad_tokens:
-            # A server that reuses its buffers may clear only the mask.
-            yield Variant("with a masked row that keeps its words", "empty row", result, finite_only=True)
+        result = self._filled(result)
+        yield Variant("with a row that is all padding", "empty row", result, finite_only=not several)
+        # A server that reuses its buffers may clear only the mask.
+        words = {name: sample[name] for name in self._tokens if not np.array_equal(sample[name], result[name])}
+        if words and any(mask.name not in words for mask in self.masks):
+            yield Variant("with a masked row that keeps its words", "empty row", result | words, finite_only=True)
 
     def _zero_padded(self, sample: Sample) -> Sample:
         """Half of each sequence or image becomes zeros; all but one position, if the sample has such padding."""

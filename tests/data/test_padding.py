@@ -6,10 +6,16 @@ from mpsearch.data.padding import Padding
 from mpsearch.records.signature import InputSpec
 
 
-def padded(label, **sample):
+def padded(label, tested=None, **sample):
     sample = {name: np.array(values) for name, values in sample.items()}
     specs = [
-        InputSpec(name, a.dtype, a.shape, table_rows=200 if name in ("ids", "positions") else None)
+        InputSpec(
+            name,
+            a.dtype,
+            a.shape,
+            table_rows=200 if name in ("ids", "positions") else None,
+            padding_id=tested if name == "ids" else None,
+        )
         for name, a in sample.items()
     ]
     found = next(item for item in Padding(specs, [sample]).variants(sample) if label in item.label)
@@ -58,3 +64,10 @@ def test_the_pad_token_follows_an_additive_mask_with_more_axes():
 def test_the_pad_token_follows_lengths():
     assert padded("all but one", ids=[[9, 5, 7], [4, 8, 1]], lengths=[3, 2])["ids"] == [[9, 1, 1], [4, 1, 1]]
     assert padded("all but one", ids=[[9, 4], [5, 8], [7, 1]], lengths=[3, 2])["ids"] == [[9, 4], [1, 1], [1, 1]]
+
+
+def test_ids_that_the_graph_tests_for_padding_are_padded_along_with_their_mask():
+    sample = {"tested": 1, "ids": [[0, 9, 5, 7, 8, 2]], "mask": [[1] * 6]}
+    assert padded_left(**sample) == {"ids": [[1, 1, 1, 0, 9, 2]], "mask": [[0, 0, 0, 1, 1, 1]]}
+    assert padded("all padding", **sample) == {"ids": [[1] * 6], "mask": [[0] * 6]}
+    assert padded("keeps its words", **sample) == {"ids": sample["ids"], "mask": [[0] * 6]}
