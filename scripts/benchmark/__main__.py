@@ -3,7 +3,7 @@
 export    the real models and their samples, into studies/models
 peers     accuracy, FP16 share and estimated QPS, beside AutoCast, onnxconverter-common and plain FP16
 emulation the error of emulated winners on each backend that works here, beside the emulated one
-gpu       the whole search on each backend that works here, with each trial beside its estimate and its emulation
+gpu       the whole search on each backend that works here, with the winner beside its estimate and its emulation
 tensor_cores  single products on a GPU, beside the cost model and the emulator; it needs PyTorch for CUDA
 rescaling the search with and without --rescale, and its winners on lavapipe
 quantization  INT8 and FP8, beside ModelOpt's quantize and NNCF's accuracy control
