@@ -1,11 +1,13 @@
 """Prints the result of a search."""
 
 import json
+from collections.abc import Sequence
 
 import typer
 
 from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
 from mpsearch.cost.estimates import trust_against_target
+from mpsearch.export.layer_reasons import Pattern
 from mpsearch.records.errors import some
 from mpsearch.records.formats import FLOATS, label, quantized_among
 from mpsearch.workspace.publish import SearchResult
@@ -17,7 +19,8 @@ _MOST_PATTERNS = 8
 def finish(screen: Terminal, result: SearchResult, interrupted: bool = False, command: str | None = None) -> None:
     """Shows the result, and exits with its status."""
     _show_front(screen, result)
-    _show_fp32(screen, result)
+    show_patterns(screen, result.patterns)
+    _show_constants(screen, result)
     outcome = result.manifest.result
     headline, *details = result.verdict.splitlines()
     screen.say("", headline, style="bold")
@@ -94,18 +97,21 @@ def _show_front(screen: Terminal, result: SearchResult) -> None:
         screen.say(f"pareto.csv has all {len(front)} points of the front.", style="dim")
 
 
-def _show_fp32(screen: Terminal, result: SearchResult) -> None:
-    patterns, shown = result.patterns, None
-    for pattern in sorted(
-        patterns[:_MOST_PATTERNS], key=lambda pattern: (pattern.precision != "FP32", pattern.precision)
-    ):
-        if shown != (shown := pattern.precision):
-            screen.say("", f"Kept in {shown}:")
-        count = f"{len(pattern.layers)} layers, " if len(pattern.layers) > 1 else ""
-        screen.say(f"  {pattern.name} ({count}{some(pattern.op_types.split(', '), 6)})")
-        screen.say(f"    {pattern.reason}", style="dim")
-    if len(patterns) > _MOST_PATTERNS:
-        screen.say(f"  and {len(patterns) - _MOST_PATTERNS} more patterns, which the manifest lists.")
+def show_patterns(screen: Terminal, patterns: Sequence[Pattern]) -> None:
+    """Lists the first few under their precisions, and counts the rest under theirs."""
+    for precision in sorted({pattern.precision for pattern in patterns}, key=lambda name: (name != "FP32", name)):
+        screen.say("", f"Kept in {precision}:")
+        own = [pattern for pattern in patterns if pattern.precision == precision]
+        shown = max(sum(pattern.precision == precision for pattern in patterns[:_MOST_PATTERNS]), 1)
+        for pattern in own[:shown]:
+            count = f"{len(pattern.layers)} layers, " if len(pattern.layers) > 1 else ""
+            screen.say(f"  {pattern.name} ({count}{some(pattern.op_types.split(', '), 6)})")
+            screen.say(f"    {pattern.reason}", style="dim")
+        if rest := len(own) - shown:
+            screen.say(f"  and {rest} more pattern{'s' * (rest > 1)}, which the manifest lists.")
+
+
+def _show_constants(screen: Terminal, result: SearchResult) -> None:
     formats = label(*(precision for precision in result.manifest.result.format_shares if precision in FLOATS))
     if clamped := result.manifest.saturated_constants:
         screen.say(f"Clamped to the {formats} range: {some(clamped, 3)}.")
