@@ -19,7 +19,7 @@ from mpsearch.model.inputs import input_specs
 from mpsearch.records.measurement import Goals, load_of
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
-from mpsearch.similarity.comparer import Comparer, Row
+from mpsearch.similarity.comparer import Comparer, Row, with_margin
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 
 LEAST_COPIES = 16
@@ -33,6 +33,8 @@ _AMPLIFIED = 3.0
 _NOTABLE_LOAD = 0.25
 """A copy that uses less of the allowed error under TF32 is likely to pass in FP16 too."""
 _LOAD_IN_DOUBT = 0.5
+_MOST_MARGIN = 2.0
+"""Under sharp attention, the worst error of 3,000 inputs is up to about twice the worst of 128 copies."""
 
 
 def shifted_copies(model: Model, reference: Reference, rng: np.random.Generator) -> Iterator[Variant]:
@@ -67,13 +69,15 @@ def sum_up(rows: Sequence[Mapping[str, float]], goals: Goals, complete: bool = T
     """`rows` holds what was judged of each copy. Returns None if there is none."""
     if not rows:
         return None
-    lowest = {name: min(row.get(name, 1.0) for row in rows) for name in goals.floors}
+    by_output = {name: np.array([row.get(name, 1.0) for row in rows]) for name in goals.floors}
+    lowest = {name: float(values.min()) for name, values in by_output.items()}
     return RareErrors(
         copies=len(rows),
         failed=sum(is_below(row, goals) for row in rows),
         floors=goals.floors,
         lowest=min(lowest.values()),
         by_output=lowest,
+        cautious={name: max(0.0, 1 - with_margin(1 - values, _MOST_MARGIN)) for name, values in by_output.items()},
         complete=complete,
     )
 

@@ -210,15 +210,21 @@ def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals:
             f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
             "Check many with --validate-data."
         )
+    elif not own and any(item.lacks_margin(goals) for item in by_trial.values()):
+        yield (
+            "Another trial has too little margin on shifted copies of your samples, and this one was not run on them. "
+            "Check it with `mpsearch verify`."
+        )
 
 
 def near_floor_warnings(point: Point, checks: Checks, goals: Goals) -> Iterator[str]:
-    """The winner's further samples count with no margin, so this says where it passes one without any."""
+    """Says where a point passes its further samples with little or no margin."""
     shifted, found = checks.rare_errors.get(point.trial), checks.on_calibration.get(point.trial, {})
     seen = [("a calibration sample", *item) for item in found.items()]
     seen += [("a shifted copy of a sample", *item) for item in (shifted.by_output.items() if shifted else ())]
     loads = {item: load_of(item[2], floor) for item in seen if (floor := goals.floors.get(item[1]))}
-    if 1 / LEAST_MARGIN < max(loads.values(), default=0) <= 1:
+    highest = max(loads.values(), default=0)
+    if highest <= 1 and (highest > 1 / LEAST_MARGIN or (shifted and shifted.lacks_margin(goals))):
         where, output, similarity = max(loads, key=loads.__getitem__)
         yield (
             f"On {where}, '{output}' comes down to {similarity:.4g} ({point.measurement.similarity_source}), so a few "
@@ -255,6 +261,8 @@ def exclusions(choice: Choice, points: Sequence[Point], goals: Goals, checks: Ch
         expected = min(score.cautious for score in unsafe[0].measurement.scores.outputs.values())
         seen = expected in checks.on_calibration.get(unsafe[0].trial, {}).values()
         where = "On the calibration samples" if seen else "With the margin, the derived samples and the headroom"
+        if not seen and (copies := shifted.get(unsafe[0].trial)) and expected in copies.cautious.values():
+            where = f"With the margin on shifted copies, the worst of which gives {copies.lowest:.4g}"
         yield (
             f"Above the floor on your samples, but left off the front as not safe on others: {_trials(unsafe)}. "
             f"{where}, trial {unsafe[0].trial} falls to {expected:.6g}."
@@ -275,10 +283,10 @@ def _all_fp16(points: Sequence[Point], goals: Goals) -> str:
         return "; all-FP16 does not build or run"
     if goals.misses_task(scores):
         return f"; with all-FP16, the {goals.shortfalls(scores)[0]}"
-    for name, floor in goals.floors.items():
-        if scores.outputs[name].similarity < floor:
-            return f"; all-FP16 is broken (similarity {scores.outputs[name].similarity:.6g})"
-    for name, floor in goals.floors.items():
-        if (variant := scores.outputs[name].worst_variant) and variant[1] < floor:
-            return f"; all-FP16 is broken {variant[0]} (similarity {variant[1]:.6g})"
+    outputs = [(scores.outputs[name], floor) for name, floor in goals.floors.items()]
+    if below := [score.similarity for score, floor in outputs if score.similarity < floor]:
+        return f"; all-FP16 is broken (similarity {min(below):.6g})"
+    if variants := [worst for score, floor in outputs if (worst := score.worst_variant) and worst[1] < floor]:
+        label, similarity = min(variants, key=lambda variant: variant[1])
+        return f"; all-FP16 is broken {label} (similarity {similarity:.6g})"
     return ""

@@ -156,6 +156,8 @@ class RareErrors(Record):
     lowest: float
     by_output: dict[str, float] = {}
     """The lowest similarity of each output."""
+    cautious: dict[str, float] = {}
+    """The similarity of each output with the margin. A study from before that margin has none."""
     complete: bool = True
     """False if it was stopped, by a failure or by the clock."""
 
@@ -164,6 +166,12 @@ class RareErrors(Record):
 
     def fails(self, goals: Goals) -> bool:
         return any(self.similarity(name) < floor for name, floor in goals.floors.items())
+
+    def expected(self, output: str) -> float:
+        return self.cautious.get(output, self.similarity(output))
+
+    def lacks_margin(self, goals: Goals) -> bool:
+        return any(self.expected(name) < floor for name, floor in goals.floors.items())
 
 
 class Checks(Record):

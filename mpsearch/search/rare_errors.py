@@ -1,4 +1,4 @@
-"""Runs a winner on shifted copies that the search has not seen. One that is below the floor on any is not safe."""
+"""Runs a winner on shifted copies that the search has not seen. One that misses the floor there is not safe."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -40,9 +40,10 @@ class RareErrorCheck:
             return None
         self._tried.add(point.trial)
         others_fail = any(item.fails(goals) for item in known.values())
+        count = self._count(point, any(item.lacks_margin(goals) for item in known.values()))
         rows, complete = list[Mapping[str, float]](), True
         try:
-            for row in self._rows(point, self._count(point, others_fail)):
+            for row in self._rows(point, count):
                 rows.append(row)
                 # The first point that fails runs on all copies, so that the user learns the rate.
                 hurried = len(rows) >= LEAST_COPIES and self._worker.deadline.has_timed_out()
@@ -54,11 +55,11 @@ class RareErrorCheck:
             rows.append(dict.fromkeys(goals.floors, 0.0))
         return sum_up(rows, goals, complete)
 
-    def _count(self, point: Point, others_fail: bool) -> int:
+    def _count(self, point: Point, others_miss: bool) -> int:
         problem, variants = self._setup.problem, self._setup.reference.variants.values()
         findings = self._worker.study.findings(problem.move.target)
         rounding_faults = bool(findings and findings.has_rounding_faults and not problem.move.quantizes)
-        if others_fail or rounding_faults or any(variant.kind in ("shifted", "fragile") for variant in variants):
+        if others_miss or rounding_faults or any(variant.kind in ("shifted", "fragile") for variant in variants):
             return copies_to_try(problem.run_seconds, in_doubt=True)
         if point.assignment.quantized.any():
             # Its margin is wide for clipping, which says nothing of rare errors.

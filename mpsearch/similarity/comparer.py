@@ -175,9 +175,14 @@ def summarize(comparisons: Mapping[int, Comparison]) -> OutputScore:
         bound = LEAST_MARGIN * error
     else:
         error = float(errors.max())
-        bound = float(np.clip(_expected_worst(errors), LEAST_MARGIN * error, _MOST_MARGIN * error))
+        bound = with_margin(errors)
     worst = sorted(((index, item.similarity) for index, item in comparisons.items()), key=lambda pair: pair[1])
     return OutputScore(similarity=1 - error, cautious=max(0.0, 1 - bound), worst_samples=tuple(worst[:3]))
+
+
+def with_margin(errors: Floats, most: float = _MOST_MARGIN) -> float:
+    """Returns the error to expect at worst on other inputs like those that gave these."""
+    return float(np.clip(_expected_worst(errors), LEAST_MARGIN * errors.max(), most * errors.max()))
 
 
 def _expected_worst(errors: Floats) -> float:

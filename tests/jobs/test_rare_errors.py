@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import mpsearch
 from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.analysis.shifted import shifted_copies
 from mpsearch.data.padding import Padding
+from mpsearch.export.verdict import rare_error_warnings
 from mpsearch.model.load import load_model
 from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import InputSpec
@@ -106,6 +108,29 @@ def test_a_trial_that_only_just_passes_its_copies_is_warned_of():
     (warning,) = warnings(0.9)
     assert warning.startswith(f"On a shifted copy of a sample, 'y' comes down to {lowest} (emulated)")
     assert not warnings(0.7) and not warnings(1.1)
+
+
+def test_a_winner_with_no_margin_on_its_copies_gives_way_to_one_that_holds_on_unseen_clips():
+    unseen = clips(range(100, 1100))
+    result = search(sharpness=10, validate_data=unseen)
+    assert not result.missed and result.manifest.result.fp16_share > 0.7 and not rare(result)
+    found = re.search(
+        r"shifted copies, the worst of which gives ([\d.]+), trial (\d+) falls to ([\d.]+)\.", result.verdict
+    )
+    assert 1 - float(found[3]) == pytest.approx(2 * (1 - float(found[1])), abs=1e-4) and float(found[1]) > 0.99
+
+    asked = mpsearch.select("out", trial=int(found[2]), validate_data=unseen)
+    assert asked.manifest.result.validation_similarity < 0.99
+    assert not mpsearch.verify(asked.manifest, "model.onnx", data=clips(range(4)), backend="emulate").missed
+    assert "comes down to" in mpsearch.select("out", trial=int(found[2]), min_similarity=0.986).verdict
+    assert mpsearch.select("out", min_similarity=0.98).manifest.result.trial == int(found[2])
+
+
+def test_a_trial_that_was_not_run_on_copies_is_warned_of_where_another_lacks_the_margin():
+    goals = Goals(objective="qps", target_qps=None, min_similarity=0.99, floors={"y": 0.99})
+    for cautious, count in [(0.985, 1), (0.992, 0)]:
+        others = {1: RareErrors(copies=128, failed=0, lowest=0.994, cautious={"y": cautious})}
+        assert len(list(rare_error_warnings(SimpleNamespace(trial=2), others, goals))) == count
 
 
 def test_verify_finds_a_rare_error_from_samples_that_pass():

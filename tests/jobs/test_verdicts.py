@@ -135,3 +135,16 @@ def test_debug_takes_a_manifests_build_settings(cli, monkeypatch):
     cli("debug", model, "--manifest=out/manifest.json", "--backend=emulate")
     cli("debug", model, "--manifest=out/manifest.json", "--backend=emulate", "--workspace=8")
     assert seen == [recorded, recorded.model_copy(update={"workspace": 8})]
+
+
+def test_all_fp16_is_said_to_be_broken_by_its_worst_output():
+    text = """g (float[8, 64] x) => (float[8, 64] mild, float[8, 64] bad) {
+        up = Add(x, offset)
+        mild = Sub(up, offset)
+        far = Add(x, further)
+        bad = Sub(far, further)
+    }"""
+    model = save(parse(text, offset=np.float32(200), further=np.float32(2000)))
+    result = mpsearch.optimize(model, data=[{"x": normal(8, 64)}], build_check=False, trials=3, **SHARE)
+    similarity = result.manifest.result.all_fp16.similarity
+    assert similarity < 0.9 and f"all-FP16 is broken (similarity {similarity:.6g})" in result.verdict
