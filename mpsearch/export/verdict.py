@@ -199,21 +199,21 @@ def convolution_warning(count: int, worst_case: float | None) -> str:
 
 def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals: Goals) -> Iterator[str]:
     """Says what the shifted copies leave open about the point that is exported."""
-    own, others_fail = by_trial.get(point.trial), any(item.fails(goals) for item in by_trial.values())
+    own, others = by_trial.get(point.trial), [item for trial, item in by_trial.items() if trial != point.trial]
     if own and own.fails(goals):
         remedy = "" if point.assignment.precisions else " TF32 is the only rounding in it, so try --no-tf32."
         yield f"It {on_copies(own, goals, point.measurement.similarity_source)}.{remedy}"
-    elif others_fail or (own and not own.complete):
-        cause = "Other trials fail on rare inputs" if others_fail else "The check for rare errors was cut short"
+        return
+    causes = {
+        "Other trials fail on rare inputs": any(item.fails(goals) for item in others),
+        "The check for rare errors was cut short": own and not own.complete,
+        "Other trials come close to the floor on rare inputs": any(item.lacks_margin(goals) for item in others),
+    }
+    if cause := next((text for text, holds in causes.items() if holds), None):
         tried = f"passes {own.copies:,} shifted copies" if own else "was not run on shifted copies"
         yield (
             f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
             "Check many with --validate-data."
-        )
-    elif not own and any(item.lacks_margin(goals) for item in by_trial.values()):
-        yield (
-            "Another trial has too little margin on shifted copies of your samples, and this one was not run on them. "
-            "Check it with `mpsearch verify`."
         )
 
 

@@ -113,7 +113,9 @@ def test_a_trial_that_only_just_passes_its_copies_is_warned_of():
 def test_a_winner_with_no_margin_on_its_copies_gives_way_to_one_that_holds_on_unseen_clips():
     unseen = clips(range(100, 1100))
     result = search(sharpness=10, validate_data=unseen)
-    assert not result.missed and result.manifest.result.fp16_share > 0.7 and not rare(result)
+    assert not result.missed and result.manifest.result.fp16_share > 0.7
+    (warning,) = rare(result)
+    assert warning.startswith("Other trials come close to the floor on rare inputs. This trial passes 128 shifted")
     found = re.search(
         r"shifted copies, the worst of which gives ([\d.]+), trial (\d+) falls to ([\d.]+)\.", result.verdict
     )
