@@ -178,6 +178,7 @@ def test_a_full_standard_output_gets_one_message(study, arguments):
 
 def test_ctrl_c_during_the_first_imports():
     code = """import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 sys.addaudithook(lambda event, given: event == "import" and given[0] == "typer" and os.kill(os.getpid(), signal.SIGINT))
 from mpsearch.__main__ import main
 main()"""
