@@ -7,6 +7,7 @@ gpu       the whole search on each backend that works here, with the winner besi
 tensor_cores  single products on a GPU, beside the cost model and the emulator; it needs PyTorch for CUDA
 rescaling the search with and without --rescale, and its winners on lavapipe
 quantization  INT8 and FP8, beside ModelOpt's quantize and NNCF's accuracy control
+texts     the default winners for text on hundreds of further sentences, and on very short ones
 examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
 timings   the cost model against a CSV file of TensorRT latencies: give its path in place of a model
 splits    wav2vec2 on short clips, with three splits of its samples
@@ -32,6 +33,7 @@ JOBS = (
     "tensor_cores",
     "rescaling",
     "quantization",
+    "texts",
     "examples",
     "timings",
     "splits",
@@ -51,13 +53,14 @@ if arguments.job == "timings":
     if len(arguments.names) != 1:
         parser.error("timings takes the path of one CSV file")
     sys.exit(job.main(Path(arguments.names[0])))
-known = {*getattr(job, "MODELS", NAMES), *getattr(job, "CASES", ())}
+studied = [path.stem for path in (ROOT / "studies").glob("*.toml")]
+known = {*getattr(job, "MODELS", NAMES if job else studied), *getattr(job, "CASES", ())}
 if unknown := set(arguments.names) - known:
     parser.error(f"unknown model: {', '.join(sorted(unknown))}")
 if arguments.job == "export":
     for name in arguments.names or NAMES:
         print(exported(name))
-elif arguments.job in ("peers", "emulation", "gpu", "rescaling", "quantization", "examples"):
+elif arguments.job in ("peers", "emulation", "gpu", "rescaling", "quantization", "texts", "examples"):
     job.main(arguments.names)
 else:
     job.main()

@@ -22,6 +22,7 @@ import transformers
 SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
 MORE_SENTENCES = Path(__file__).with_name("more_sentences.txt").read_text().splitlines()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+T5 = "google-t5/t5-small"
 SEARCH_SAMPLES = 8
 CALIBRATED_SAMPLES = 64
 """A name that ends in -64 has this many samples to search on, and half as many unseen ones."""
@@ -64,7 +65,7 @@ def tokenize(repository: str, length: int | None = None, sentences: list[str] = 
 TEXT_AXES = {name: {0: "batch", 1: "tokens"} for name in ("input_ids", "attention_mask")}
 
 
-def t5_encoder(path: Path, repository: str = "google-t5/t5-small", sentences: list[str] = SENTENCES) -> Samples:
+def t5_encoder(path: Path, repository: str = T5, sentences: list[str] = SENTENCES) -> Samples:
     samples = tokenize(repository, sentences=sentences)
     model = transformers.T5EncoderModel.from_pretrained(repository, attn_implementation="eager")
     export(model, samples, TEXT_AXES, path)
@@ -249,6 +250,8 @@ MODELS: dict[str, Callable[[Path], Samples]] = {
     "minilm-64": lambda path: minilm(path, SENTENCES + MORE_SENTENCES),
     "t5-small-encoder-64": lambda path: t5_encoder(path, sentences=SENTENCES + MORE_SENTENCES),
 }
+FURTHER = {"minilm-64": (MINILM, 48), "t5-small-encoder-64": (T5, None)}
+"""The tokenizer and the padded length of each model that also gets the further sentences."""
 
 
 def main() -> None:
@@ -266,9 +269,9 @@ def main() -> None:
         for index, sample in enumerate(MODELS[name](folder / "model.onnx")):
             split = "search" if index < searched else "heldout"
             np.savez(folder / split / f"{index % searched}.npz", **sample)
-        if name == "minilm-64":
+        if name in FURTHER:
             (folder / "further").mkdir(exist_ok=True)
-            for index, sample in enumerate(tokenize(MINILM, 48, further_sentences())):
+            for index, sample in enumerate(tokenize(*FURTHER[name], further_sentences())):
                 np.savez(folder / "further" / f"{index:03}.npz", **sample)
         print(f"exported {folder}")
 

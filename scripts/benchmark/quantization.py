@@ -108,5 +108,5 @@ def main(names: list[str]) -> None:
                 record.write_text(json.dumps(outcome))
             figures = judged(scorer, path) if path.exists() else "no file |"
             print(f"| {tool} | {figures} | | | | {json.loads(record.read_text())[1]:.0f} |", flush=True)
-        if (exported(name) / "further").exists():
+        if name == "minilm-64":
             print_further(name)
