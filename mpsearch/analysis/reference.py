@@ -11,7 +11,9 @@ import numpy as np
 from mpsearch.analysis.feedback import Feedback, Loop
 from mpsearch.backends.onnxruntime.cpu import ExtremesSession, PlainSession
 from mpsearch.backends.onnxruntime.missing import NO_KERNEL
+from mpsearch.data.padding import Padding
 from mpsearch.model.graph import Model, Node
+from mpsearch.model.inputs import input_specs
 from mpsearch.model.magnitudes import peak
 from mpsearch.model.protos import is_standard
 from mpsearch.records.errors import CandidateError, InputError, some
@@ -57,6 +59,7 @@ class Reference:
     """The calls that lead to each sample that has a fed-back state."""
     calls: dict[int, int] = field(default_factory=dict)
     """How many calls each of those loops makes."""
+    padding: Padding | None = None
     _fp32_figures: dict[Task, Floats] = field(default_factory=dict, repr=False)
 
     @property
@@ -105,7 +108,9 @@ class Reference:
     def compare(self, comparer: Comparer, index: int, actual: Outputs) -> Row:
         if index in self.variants and self.variants[index].finite_only:
             return comparer.finite_row(self.outputs[index], actual)
-        return comparer.row(self.samples[index], self.outputs[index], actual, self.rankings[index])
+        sample = self.samples[index]
+        used_rows = self.padding.used_rows(sample) if self.padding else ()
+        return comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows)
 
 
 def inner_tensors(model: Model) -> list[str]:
@@ -173,7 +178,7 @@ def make_reference(
         progress.advance()
     _check_repeatable(model, run, reference)
     _check_finite(reference)
-    return reference
+    return replace(reference, padding=Padding(input_specs(model), recorded[: reference.given]))
 
 
 def _run_loop(reference: Reference, run: Run, index: int) -> tuple[Sample, Outputs]:

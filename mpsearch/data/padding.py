@@ -124,6 +124,18 @@ class Padding:
             item.name: np.full_like(sample[item.name], sample[item.of].shape[item.axis]) for item in self.lengths
         }
 
+    def used_rows(self, sample: Sample) -> list[Array]:
+        """Returns the used positions, as [rows, positions], by each mask or length that pads some but not all."""
+        found = []
+        for mask in self.masks:
+            used = sample[mask.name] != mask.padded
+            rows = len(used) if mask.axis else 1
+            if used.size == rows * used.shape[mask.axis]:
+                found.append(used.reshape(rows, used.shape[mask.axis]))
+        for length in self.lengths:
+            found.append(np.arange(sample[length.of].shape[length.axis]) < sample[length.name].reshape(-1, 1))
+        return [used for used in found if used.any() and not used.all()]
+
     def _kept_shares(self, sample: Sample) -> Iterator[float]:
         yield from (float(np.mean(sample[mask.name] != mask.padded)) for mask in self.masks)
         yield from (sample[item.name].mean() / sample[item.of].shape[item.axis] for item in self.lengths)

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import Floats
+from mpsearch.records.formats import Array, Floats
 from mpsearch.records.manifest import OutputKind
 from mpsearch.records.measurement import Goals, OutputScore, Scores, TaskScore
 from mpsearch.records.names import by_name
@@ -112,9 +112,14 @@ class Comparer:
         return informed
 
     def row(
-        self, sample: Sample, reference: Outputs, actual: Outputs, rankings: Mapping[str, Ranked] | None = None
+        self,
+        sample: Sample,
+        reference: Outputs,
+        actual: Outputs,
+        rankings: Mapping[str, Ranked] | None = None,
+        used_rows: Sequence[Array] = (),
     ) -> Row:
-        """`rankings` holds what each TopK saw in FP32, by node name."""
+        """`rankings` holds what each TopK saw in FP32, by node name, and `used_rows` marks what is not padding."""
         for node, ranked in (rankings or {}).items():
             axes = {
                 n: kind.ranking.axis for n, kind in self.kinds.items() if kind.ranking and kind.ranking.node == node
@@ -124,7 +129,7 @@ class Comparer:
         for name, metric in self.metrics.items():
             want, got = reference[name], actual[name]
             if name in self.kinds and want.size and want.shape == got.shape:
-                row[name] = compare_parts(self.kinds[name], want, got)
+                row[name] = compare_parts(self.kinds[name], want, got, used_rows)
             else:
                 row[name] = compare(metric, want, got, self._options)
             if name in self._custom and row[name] is not BROKEN:

@@ -1,6 +1,6 @@
 """The default metric on one output: the relative L2 error of its worst part, with its fillers set aside."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -37,10 +37,14 @@ def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:
     return found
 
 
-def compare_parts(kind: OutputKind, reference: Array, actual: Array) -> Comparison:
-    """Compares two arrays, which must have one shape and at least one element."""
+def compare_parts(kind: OutputKind, reference: Array, actual: Array, used_rows: Sequence[Array] = ()) -> Comparison:
+    """Compares two arrays, which must have one shape and at least one element.
+
+    `used_rows` marks the positions of the inputs that are not padding. Padding must not thin out their error.
+    """
+    paddings = [] if kind.ranking else list(_paddings(reference.shape, used_rows))
     if kind.kind == "labels":
-        return _compare_labels(kind, reference, actual)
+        return _compare_labels(kind, reference, actual, paddings)
     want, got = np.asarray(reference, float), np.asarray(actual, float)
     filled, errors = find_fillers(want, kind.fillers), [0.0]
     if filled.any():
@@ -50,13 +54,31 @@ def compare_parts(kind: OutputKind, reference: Array, actual: Array) -> Comparis
     if not np.isfinite(got).all() or not np.isfinite(errors).all():
         return BROKEN
     difference = got - want
-    for part in kind.parts or [Part()]:
-        norm = float(np.linalg.norm(select(want, part)))
-        usual = part.typical * np.sqrt(np.count_nonzero(~select(filled, part)))
-        scale = usual if norm < ALL_BUT_ZERO * usual else norm
-        errors.append(float(np.linalg.norm(select(difference, part))) / (max(scale, part.least_norm) or 1))
+    errors += _part_errors(kind, want, difference, filled)
+    for padded in paddings:
+        errors += _part_errors(kind, np.where(padded, 0, want), np.where(padded, 0, difference), filled | padded)
     error = min(max(errors), 1.0)
     return Comparison(1 - error, error**2)
+
+
+def _paddings(shape: tuple[int, ...], used_rows: Sequence[Array]) -> Iterator[Array]:
+    """Marks an output's padded elements, for each input whose rows and positions it has."""
+    for used in used_rows:
+        rows, size = used.shape
+        first = int(rows > 1)
+        if size in shape[first:] and rows in (1, shape[0]):
+            aligned = [rows] + [1] * (len(shape) - 1)
+            aligned[shape.index(size, first)] = size
+            yield np.broadcast_to(~used.reshape(aligned), shape)
+
+
+def _part_errors(kind: OutputKind, want: Floats, difference: Floats, left_out: Array) -> Iterator[float]:
+    """Both arrays must be zero where elements are left out."""
+    for part in kind.parts or [Part()]:
+        norm = float(np.linalg.norm(select(want, part)))
+        usual = part.typical * np.sqrt(np.count_nonzero(~select(left_out, part)))
+        scale = usual if norm < ALL_BUT_ZERO * usual else norm
+        yield float(np.linalg.norm(select(difference, part))) / (max(scale, part.least_norm) or 1)
 
 
 def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: float) -> float:
@@ -71,9 +93,9 @@ def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: f
     return relative_l2(want[ordinary], got[ordinary])
 
 
-def _compare_labels(kind: OutputKind, reference: Array, actual: Array) -> Comparison:
+def _compare_labels(kind: OutputKind, reference: Array, actual: Array, paddings: Sequence[Array]) -> Comparison:
     equal = np.asarray(reference == actual)
-    if kind.fillers:
-        equal = equal[~(equal & find_fillers(reference, kind.fillers))]
-    share = float(equal.mean()) if equal.size else 1.0
-    return Comparison(share, (1 - share) ** 2, max(equal.size, 1))
+    counted = ~(equal & find_fillers(reference, kind.fillers)) if kind.fillers else np.ones_like(equal)
+    views = [equal[where] for where in (counted, *(counted & ~padded for padded in paddings))]
+    share = min(float(view.mean()) if view.size else 1.0 for view in views)
+    return Comparison(share, (1 - share) ** 2, max(min(view.size for view in views), 1))

@@ -124,6 +124,37 @@ def test_an_output_that_is_all_but_zero_is_judged_against_its_usual_size():
     assert passing_through(arrays, metric="l2")(put(np.s_[:], 0), index=0) == 0
 
 
+def padded_rows(values, given, marker, ending="Identity(x)", returned="float[b,t,d]"):
+    return Judge(parse(f"g (float[b,t,d] x, {given}) => ({returned} y) {{ y = {ending} }}"), [{"x": values} | marker])
+
+
+USED = np.arange(200) < np.array([[2], [6]])
+
+
+@pytest.mark.parametrize(
+    ("given", "marker"),
+    [
+        ("int64[b,t] mask", {"mask": USED.astype(int)}),
+        ("bool[b,t] key_padding", {"key_padding": ~USED}),
+        ("float[b,1,1,t] mask", {"mask": np.where(USED, 0, -1e9).astype("f")[:, None, None]}),
+        ("int64[b] lengths", {"lengths": USED.sum(1)}),
+    ],
+)
+def test_padded_positions_do_not_thin_out_the_error_and_still_count(given, marker):
+    judge = padded_rows(normal(2, 200, 4), given, marker)
+    assert judge(scale(USED, 1.05)) == pytest.approx(0.95)
+    assert judge(scale(~USED, 1.05)) == pytest.approx(0.9505, abs=3e-4)
+    assert judge(put((0, 199, 0), np.nan)) == 0
+
+
+def test_padding_is_found_along_a_later_axis_and_in_labels():
+    given = "int64[b,t] mask", {"mask": USED.astype(int)}
+    turned = padded_rows(normal(2, 200, 8), *given, "Transpose<perm = [0, 2, 1]>(x)", "float[b,d,t]")
+    assert turned(scale(np.broadcast_to(USED[:, None], (2, 8, 200)), 1.05)) == pytest.approx(0.95)
+    tags = padded_rows(normal(2, 200, 8), *given, "ArgMax<axis = 2, keepdims = 0>(x)", "int64[b,t]")
+    assert tags(put((1, 3), -1)) == 7 / 8 and tags(put((1, 100), -1)) == 399 / 400
+
+
 def test_a_background_label_does_not_count():
     judge = passing_through([np.arange(1000) < 10] * 3)
     assert judge(put(np.s_[:5], False)) == 0.5 and judge(put(np.s_[10:20], True)) == 0.5

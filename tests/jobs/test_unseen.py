@@ -124,6 +124,26 @@ def test_a_pad_token_that_no_sample_has_overflows_through_its_mask():
     assert {"square", "masked"} <= set(kept(result))
 
 
+def test_a_word_that_goes_wrong_is_seen_however_much_its_text_is_padded(cli):
+    text = """g (int64[1,256] ids, int64[1,256] mask) => (float[1,256,16] y) {
+        [word] e = Gather(table, ids) [mean] m = Gather(means, ids) [center] y = Sub(e, m) }"""
+    means = np.zeros((12, 16), "f")
+    means[11] = 300
+    table = np.vstack([np.linspace(1, 2, 16, dtype="f"), normal(11, 16)]) + means
+    weights, mask = {"table": table, "means": means}, (np.arange(256) < 4).astype(int)[None]
+    usual, rare = ({"ids": np.resize(ids, (1, 256)) * mask, "mask": mask} for ids in ([1, 5, 3, 2], [1, 11, 3, 2]))
+    wrong = search(text, [usual], weights, validate_data=[rare], out="wrong")
+    assert not kept(wrong) and wrong.missed
+    want, got = (run_reference(onnx.load(path), rare)["y"][0] for path in ("model.onnx", "wrong/mixed.onnx"))
+    assert np.linalg.norm(got - want) / np.linalg.norm(want) < 0.01
+    error = np.linalg.norm((got - want)[:4]) / np.linalg.norm(want[:4])
+    assert wrong.manifest.result.validation_similarity == pytest.approx(1 - error, abs=1e-3) and error > 0.02
+
+    np.savez("rare.npz", **rare)
+    cli("verify", "wrong/manifest.json", "model.onnx", "--data=rare.npz", "--backend=emulate", status=3)
+    assert not search(text, [usual, rare], weights, validate_data=[rare], out="right").missed
+
+
 def test_a_masked_row_that_keeps_its_words_stays_finite():
     """The words' scores are below -16, so the clamped mask takes all to -inf. The pad token's are 0."""
     text = """g (int64[1,t] ids, int64[1,t] mask) => (float[1,t,8] y) <float one = {1}, float low = {-3e38}> {
