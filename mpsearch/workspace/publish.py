@@ -66,13 +66,17 @@ class Winner:
     build: BuildOutcome
 
 
+def checked_further(results: StudyResults, search: Search) -> StudyResults:
+    """A winner that fails on the search's calibration samples or on shifted ones gives way to the next."""
+    while grown := search.check_further(results.choose().point, results.checks):
+        results = StudyResults.of(results.model, results.study, results.request, grown)
+    return results
+
+
 def settle(
     results: StudyResults, build_check: BuildCheck, trial: int | None = None, search: Search | None = None
 ) -> Winner:
-    """With a `search`, the front is measured again with the refused nodes in FP32.
-
-    A winner that fails on the search's calibration samples or on shifted ones gives way to the next.
-    """
+    """With a `search`, each winner is checked further, and the front is measured again with refused nodes in FP32."""
     model, study, request, checks = results.model, results.study, results.request, results.checks
     for _ in range(_MOST_ROUNDS):
         if search and checks.refusals:
@@ -80,9 +84,8 @@ def settle(
             front = StudyResults.of(model, study, request, Checks()).contenders
             search.mend((point.assignment for point in front), checks.refused)
         results = StudyResults.of(model, study, request, checks) if checks.refusals else results
-        while search and (grown := search.check_further(results.choose(trial).point, checks)):
-            results = StudyResults.of(model, study, request, checks := grown)
-        choice = results.choose(trial)
+        results = checked_further(results, search) if search else results
+        choice, checks = results.choose(trial), results.checks
         if choice.point.refused:
             return Winner(results, choice, BuildOutcome(built=False))
         outcome = build_check.check(choice.point.assignment, checks)

@@ -23,7 +23,7 @@ from mpsearch.system.files import staged
 from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.database import Database, without_password
 from mpsearch.workspace.folder import OutputFolder, files_read
-from mpsearch.workspace.publish import SearchResult, publish, settle
+from mpsearch.workspace.publish import SearchResult, checked_further, publish, settle
 from mpsearch.workspace.results import StudyResults
 from mpsearch.workspace.store import StoredStudy
 from mpsearch.workspace.studies import (
@@ -110,7 +110,12 @@ class Workspace:
         study = self._studies[search]
         if not find_origin(study.points(), "fp32"):
             return None
-        return StudyResults.of(search.setup.inputs.model, study, self._request, study.checks()).choose()
+        results = StudyResults.of(search.setup.inputs.model, study, self._request, study.checks())
+        with search.worker.deadline.limited(None):
+            checked = checked_further(results, search)
+        if checked is not results:
+            study.save(checked.checks)
+        return checked.choose()
 
     def export(self, search: Search, notes: Sequence[str] = ()) -> SearchResult:
         """Settles on a winner that builds, runs it once more, and publishes it. Only a signal cuts this short."""

@@ -13,6 +13,7 @@ import pytest
 
 import mpsearch
 from mpsearch.export import verdict
+from mpsearch.search.rare_errors import RareErrorCheck
 from tests import rescaling_models
 from tests.graphs import normal, parse, save, worst_error
 
@@ -76,6 +77,19 @@ def test_a_model_that_no_exponent_helps_gets_the_answer_without_the_flag(name):
     assert UNMENDABLE[name] in result.verdict and "--rescale" not in plain.verdict
     for file in ("manifest.json", "mixed.onnx"):
         assert Path("out", file).read_bytes() == Path("plain", file).read_bytes()
+
+
+def test_a_rescaled_winner_that_fails_on_copies_is_compared_by_what_takes_its_place(case, monkeypatch):
+    def rows(check, point, count):
+        fails = check._setup.survey.rescaling and point.assignment.precisions
+        yield dict.fromkeys(check._goals.floors, 0.9 if fails else 1.0)
+
+    monkeypatch.setattr(RareErrorCheck, "_rows", rows)
+    given = case("residual_overflow")
+    plain = mpsearch.optimize(given.model, data=given.data, **SHARE | {"out": "plain"})
+    result = mpsearch.optimize(given.model, data=given.data, rescale=True, **SHARE)
+    assert result.manifest == plain.manifest and result.manifest.result.fp16_share > 0.5
+    assert verdict.RESCALING_WON_NOTHING in result.verdict
 
 
 def test_a_mask_is_no_reason_to_rescale(case):
