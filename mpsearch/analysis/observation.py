@@ -13,7 +13,6 @@ from mpsearch.analysis.reference import NoCpuReferenceError, Reference, Run, ope
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.protocol import Platform, temporary_backend
 from mpsearch.data.dimensions import Dimensions
-from mpsearch.data.padding import Padding
 from mpsearch.data.shapes import shapes_of
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
@@ -72,17 +71,16 @@ class Observer:
     ) -> Observation:
         """Adds `also` and the profiles' corners. Outputs that `kinds` lacks are read."""
         model = self.model
-        padding = Padding(specs := input_specs(model), reference.samples)
         if comparer.task:
             comparer.task.require_skill(reference.samples[: reference.given], reference.outputs[: reference.given])
-        warnings = [*coverage_warnings(reference, padding, comparer.metrics), *caveats(model, reference, comparer)]
+        warnings = [*coverage_warnings(reference, comparer.metrics), *caveats(model, reference, comparer)]
         for variant in also:
             try:
                 reference = with_variant(model, reference, variant, self.run, comparer)
             except CandidateError as error:
                 log.debug("The FP32 model takes no input %s: %s", variant.label, error)
-        dimensions = Dimensions(specs, [shapes_of(sample) for sample in reference.samples])
-        corners = Corners(model, dimensions, padding, comparer, self.run, self._open_lean)
+        dimensions = Dimensions(input_specs(model), [shapes_of(sample) for sample in reference.samples])
+        corners = Corners(model, dimensions, reference.padding, comparer, self.run, self._open_lean)
         reference = corners.added_to(reference, profiles)
         known = dict(kinds or {})
         known |= read_outputs(model, [name for name in comparer.automatic if name not in known], reference, self.run)
@@ -114,17 +112,17 @@ def open_observer(model: Model, platform: Platform, settings: RuntimeSettings) -
         yield Observer(model, engine.run, False, settings.custom_ops)
 
 
-def padded_variants(model: Model, reference: Reference) -> list[Variant]:
+def padded_variants(reference: Reference) -> list[Variant]:
     """Returns the sample on which the most tensors peak, padded in other ways."""
     if (index := reference.loudest()) is None:
         return []
-    variants = Padding(input_specs(model), reference.samples).variants(loudest := reference.samples[index])
+    variants = reference.padding.variants(loudest := reference.samples[index])
     return [replace(item, sample=annotated(item.sample, extras_of(loudest))) for item in variants]
 
 
-def coverage_warnings(reference: Reference, padding: Padding, outputs: Iterable[str]) -> Iterator[str]:
+def coverage_warnings(reference: Reference, outputs: Iterable[str]) -> Iterator[str]:
     samples, results = reference.samples[: reference.given], reference.outputs[: reference.given]
-    markers = {item.name for items in (padding.masks, padding.lengths) for item in items}
+    markers = {item.name for items in (reference.padding.masks, reference.padding.lengths) for item in items}
     tables = [name for name in samples[0] if any(sample[name].size != 1 for sample in samples)]
     data = [name for name in tables if name not in markers] or tables or list(samples[0])
     blank = [index for index, sample in enumerate(samples) if data and all(_is_blank(sample[name]) for name in data)]

@@ -27,8 +27,6 @@ _BACKGROUND_SHARE = 0.8
 """So is a label that fills this share."""
 _FILLER_TOLERANCE = 0.01
 _LEAST_LEVELS = 8
-_LEVELS_PER_TYPICAL = 64
-"""Rounded numbers are judged as if they were at least this large, so that one level in a dark image is small."""
 
 
 def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: Run) -> dict[str, OutputKind]:
@@ -95,7 +93,7 @@ def _read(model: Model, name: str, reference: Reference, pieces: Sequence[Array]
     parts = [Part(), *find_parts(arrays, pieces, by_scale=not levels)]
     corners = [reference.outputs[at][name] for at, variant in reference.variants.items() if variant.kind == "corner"]
     corners = [np.where(find_fillers(array, fillers), 0, array) for array in corners if not levels]
-    measured = (_within_corners(_with_scale(part, arrays, filled, levels), corners) for part in dict.fromkeys(parts))
+    measured = (_within_corners(_with_scale(part, arrays, filled), corners) for part in dict.fromkeys(parts))
     return OutputKind(kind="levels" if levels else "values", parts=tuple(measured), fillers=tuple(fillers))
 
 
@@ -126,14 +124,12 @@ def _fillers(values: Array, known: Sequence[Filler] = ()) -> list[Filler]:
     return found
 
 
-def _with_scale(part: Part, arrays: Sequence[Array], filled: Sequence[Array], levels: bool) -> Part:
+def _with_scale(part: Part, arrays: Sequence[Array], filled: Sequence[Array]) -> Part:
     values = [np.asarray(select(array, part), float) for array in arrays]
     counts = [np.count_nonzero(~select(where, part)) for where in filled]
     sizes = sorted(np.linalg.norm(item) / np.sqrt(count or 1) for item, count in zip(values, counts, strict=True))
     typical = least = float(sizes[len(sizes) // 2])
-    if levels:
-        least = _LEVELS_PER_TYPICAL * np.sqrt(min(counts))
-    elif all(item.min(initial=0) >= 0 and item.max(initial=0) <= 1 for item in values):
+    if all(item.min(initial=0) >= 0 and item.max(initial=0) <= 1 for item in values):
         # Where nothing is found, all scores are tiny, and their errors count against the scores of real finds.
         least = max(item.max(initial=0) for item in values)
     return part.model_copy(update={"typical": float(f"{typical:.3g}"), "least_norm": float(f"{least:.3g}")})

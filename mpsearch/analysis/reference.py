@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsearch.analysis.batches import Batch, find_batch
 from mpsearch.analysis.feedback import Feedback, Loop
 from mpsearch.backends.onnxruntime.cpu import ExtremesSession, PlainSession
 from mpsearch.backends.onnxruntime.missing import NO_KERNEL
@@ -51,6 +52,8 @@ class Reference:
     """The peaks of the float tensors outside bodies. There are none if the reference came from an engine."""
     rankings: list[dict[str, Ranked]]
     """For each sample, what each TopK saw."""
+    padding: Padding
+    batch: Batch = field(default_factory=Batch)
     variants: dict[int, Variant] = field(default_factory=dict)
     """The keys are sample indices."""
     shapes: dict[str, Shape] = field(default_factory=dict)
@@ -59,7 +62,6 @@ class Reference:
     """The calls that lead to each sample that has a fed-back state."""
     calls: dict[int, int] = field(default_factory=dict)
     """How many calls each of those loops makes."""
-    padding: Padding | None = None
     _fp32_figures: dict[Task, Floats] = field(default_factory=dict, repr=False)
 
     @property
@@ -109,8 +111,8 @@ class Reference:
         if index in self.variants and self.variants[index].finite_only:
             return comparer.finite_row(self.outputs[index], actual)
         sample = self.samples[index]
-        used_rows = self.padding.used_rows(sample) if self.padding else ()
-        return comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows)
+        used_rows = self.padding.used_rows(sample)
+        return comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows, self.batch.outputs)
 
 
 def inner_tensors(model: Model) -> list[str]:
@@ -161,8 +163,8 @@ def make_reference(
     """Holds one sample's activations at a time, and shows them to `watch`."""
     loops = dict(enumerate(feedback.loops(samples))) if feedback else {}
     progress.stage("Reference", len(loops or samples))
-    recorded: list[Sample] = []
-    reference = Reference(recorded, [], {}, [], loops=loops)
+    recorded, specs = list[Sample](), input_specs(model)
+    reference = Reference(recorded, [], {}, [], Padding(specs, samples), loops=loops)
     for index in range(len(loops or samples)):
         if index in loops:
             sample, tensors = _run_loop(reference, run, index)
@@ -178,7 +180,10 @@ def make_reference(
         progress.advance()
     _check_repeatable(model, run, reference)
     _check_finite(reference)
-    return replace(reference, padding=Padding(input_specs(model), recorded[: reference.given]))
+    if loops:
+        # The last call of a loop may have other shapes than its first.
+        reference = replace(reference, padding=Padding(specs, recorded[: reference.given]))
+    return replace(reference, batch=find_batch(model, run, recorded, reference.outputs))
 
 
 def _run_loop(reference: Reference, run: Run, index: int) -> tuple[Sample, Outputs]:

@@ -13,9 +13,7 @@ import numpy as np
 from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.reference import Reference, Run, open_cpu, with_variant
 from mpsearch.analysis.scoring import EmulatedScorer, compare_each
-from mpsearch.data.padding import Padding
 from mpsearch.model.graph import Model
-from mpsearch.model.inputs import input_specs
 from mpsearch.records.measurement import Goals, load_of
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
@@ -37,13 +35,12 @@ _MOST_MARGIN = 2.0
 """Under sharp attention, the worst error of 3,000 inputs is up to about twice the worst of 128 copies."""
 
 
-def shifted_copies(model: Model, reference: Reference, rng: np.random.Generator) -> Iterator[Variant]:
+def shifted_copies(reference: Reference, rng: np.random.Generator) -> Iterator[Variant]:
     """Yields a copy of each of the user's samples in turn, until they have no new shift left."""
-    given = () if reference.loops else reference.samples[: reference.given]
-    padding, samples = Padding(input_specs(model), reference.samples[: reference.given]), given[:_MOST_COPIES]
+    samples = () if reference.loops else reference.samples[: min(reference.given, _MOST_COPIES)]
     # A state is the model's own work, and its axes may be in any order.
     states = {name for pair in zip(samples, reference.outputs, strict=False) for name in likely_states(*pair).values()}
-    for copies in zip_longest(*(padding.shifted(sample, rng, states) for sample in samples)):
+    for copies in zip_longest(*(reference.padding.shifted(sample, rng, states) for sample in samples)):
         for index, (sample, found) in enumerate(zip(samples, copies, strict=True)):
             if found:
                 label = f"with the values of sample {index} shifted by {found[0]}"
@@ -86,7 +83,7 @@ def run_on_copies(
     model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, deadline: Deadline
 ) -> RareErrors | None:
     """Runs as many copies as the deadline allows. Raises CandidateError if `run` fails on one that FP32 takes."""
-    copies = islice(shifted_copies(model, reference, np.random.default_rng(0)), _MOST_COPIES)
+    copies = islice(shifted_copies(reference, np.random.default_rng(0)), _MOST_COPIES)
     rows = compare_each(model, reference, comparer, exact, run, takewhile(lambda _: deadline.remaining(), copies))
     return sum_up([found for _, row in rows if (found := judged(row, comparer.goals))], comparer.goals)
 
@@ -98,7 +95,7 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
     """
     model, reference, goals = scorer.model, scorer.reference, scorer.comparer.goals
     # The stream is the same for every seed and worker, and is not one that the winner's check draws.
-    copies = shifted_copies(model, reference, np.random.default_rng(0).spawn(1)[0])
+    copies = shifted_copies(reference, np.random.default_rng(0).spawn(1)[0])
     if not any(goals.floors.values()) or (first := next(copies, None)) is None:
         return reference
     probe, loads, kept = scorer.with_tf32(True), list[float](), list[tuple[float, Variant]]()

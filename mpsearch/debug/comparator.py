@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
+
 from mpsearch.analysis.reference import Reference, Run
 from mpsearch.analysis.scoring import score_run
 from mpsearch.backends.protocol import Backend
@@ -52,9 +54,22 @@ class Comparator:
         self.inner = options.model_copy(update={"metric": metric, "min_similarity": floor})
         """The options by which inner tensors are judged."""
 
-    def tensors(self, index: int) -> Outputs:
-        sample = self.reference.samples[index]
+    def tensors(self, sample: Sample) -> Outputs:
         return {**sample, **self._on_cpu(sample)}
+
+    def worst_row(self, assignment: Assignment, index: int, output: str) -> Sample | None:
+        """Returns the sample with its worst row in place of the others, which thin out an inner tensor's error."""
+        sample, expected = self.reference.samples[index], self.reference.outputs[index][output]
+        if (axis := self.reference.batch.outputs.get(output)) is None:
+            return None
+        actual = self._judge(self._backend, assignment, sample, {}, ()).actual.get(output)
+        if actual is None or actual.shape != expected.shape:
+            return None
+        rows = zip(*(np.moveaxis(values, axis, 0) for values in (expected, actual)), strict=True)
+        similarities = [
+            compare("l2", np.asarray(a, float), np.asarray(b, float), self.inner).similarity for a, b in rows
+        ]
+        return self.reference.batch.rows_of(sample, np.full(len(similarities), np.argmin(similarities)))
 
     def score(self, assignment: Assignment) -> Scores:
         """The model's outputs, on every sample."""
@@ -68,9 +83,9 @@ class Comparator:
         scores = self.score(assignment)
         return not scores.failure and not self.comparer.goals.shortfalls(scores)
 
-    def shadow(self, assignment: Assignment, index: int, expected: Outputs) -> CaseResult:
+    def shadow(self, assignment: Assignment, sample: Sample, expected: Outputs) -> CaseResult:
         """The whole model, with all of `expected` as outputs."""
-        return self._judge(self._backend, assignment, self.reference.samples[index], expected, list(expected))
+        return self._judge(self._backend, assignment, sample, expected, list(expected))
 
     def attempt(self, case: Case, assignment: Assignment, marks: Sequence[str] = ()) -> CaseResult:
         """`assignment` is the whole model's."""

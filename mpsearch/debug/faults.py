@@ -214,9 +214,9 @@ def find_faults(
         floors = comparator.comparer.goals.floors
         worst = min(scores.outputs, key=lambda name: scores.outputs[name].similarity - floors[name])
         sample = scores.outputs[worst].worst_samples[0][0]
-        locator = Locator(comparator, assignment, sample, comparator.tensors(sample))
-        # Marking every tensor can hide a fault, or the run can fail as a whole.
-        located = (None if linear else locator.quick()) or locator.linear()
+        locator = Locator(comparator, assignment, comparator.reference.samples[sample])
+        if (located := locator.locate(linear)) is None and (row := comparator.worst_row(assignment, sample, worst)):
+            located = (locator := Locator(comparator, assignment, row)).locate(linear)
         if located is None:
             break
         found = Found(located, diagnose(comparator, located, assignment, locator.tensors), assignment, sample)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from mpsearch.analysis.reference import inner_tensors
 from mpsearch.debug.comparator import CaseResult, Comparator
 from mpsearch.debug.subgraph import Case
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.signature import Outputs
+from mpsearch.records.signature import Outputs, Sample
 
 _MOST_PRUNED = 24
 
@@ -38,12 +39,20 @@ def first_failing(count: int, fails: Callable[[int], bool]) -> int | None:
 
 @dataclass(frozen=True)
 class Locator:
-    """Searches with one assignment on one sample, whose FP32 values are `tensors`."""
+    """Searches with one assignment on one sample."""
 
     comparator: Comparator
     assignment: Assignment
-    sample: int
-    tensors: Outputs
+    sample: Sample
+
+    @cached_property
+    def tensors(self) -> Outputs:
+        """The FP32 values on the sample."""
+        return self.comparator.tensors(self.sample)
+
+    def locate(self, linear: bool) -> Located | None:
+        # Marking every tensor can hide a fault, or the run can fail as a whole.
+        return (None if linear else self.quick()) or self.linear()
 
     def quick(self) -> Located | None:
         """Compares every tensor in one pass, and walks back from the first bad one."""

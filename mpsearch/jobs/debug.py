@@ -114,7 +114,7 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         model, on_cpu, inputs.samples.search, progress, feedback=feedback_of(model, options, profiles)
     )
     # A manifest was promised to hold with more padding. The inputs of a saved fault are inner tensors, which have none.
-    padded = [item for item in padded_variants(model, given) if not item.finite_only] if manifest else []
+    padded = [item for item in padded_variants(given) if not item.finite_only] if manifest else []
     seen = Observer(model, on_cpu, True, options.custom_ops).observe(
         given, inputs.comparer, profiles, kinds=manifest.result.output_kinds if manifest else None, also=padded
     )

@@ -118,9 +118,7 @@ def run_verify(
     with open_observer(model, platform, settings) as observer:
         feedback = feedback_of(model, options, build.profiles)
         reference = make_reference(model, observer.run, samples, progress, feedback=feedback)
-        seen = observer.observe(
-            reference, comparer, build.profiles, kinds=kinds, also=padded_variants(model, reference)
-        )
+        seen = observer.observe(reference, comparer, build.profiles, kinds=kinds, also=padded_variants(reference))
     reference, comparer = seen.reference, seen.comparer
     can_shift = observer.on_cpu and any(comparer.goals.floors.values())
     timing, layers, shifted, target = None, None, None, manifest.result.target_qps

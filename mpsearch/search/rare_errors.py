@@ -72,7 +72,7 @@ class RareErrorCheck:
         """Yields the similarities on each copy that FP32 takes."""
         setup, worker, options = self._setup, self._worker, self._setup.inputs.options
         model, reference, labels = setup.problem.model, setup.reference, {item.label for item in self._failing}
-        drawn = islice(shifted_copies(model, reference, np.random.default_rng(options.seed)), count)
+        drawn = islice(shifted_copies(reference, np.random.default_rng(options.seed)), count)
         copies = chain(list(self._failing), (item for item in drawn if item.label not in labels))
         if (first := next(copies, None)) is None:
             return

@@ -221,7 +221,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
                 observer, holdout, calibrator.observe, reference, feedback, options.headroom, progress
             )
         progress.stage("Derived samples")
-        derived = [*hard, *padded_variants(model, reference)]
+        derived = [*hard, *padded_variants(reference)]
         seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:
@@ -230,7 +230,8 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
     _require_ends_in_range(model, seen, options.headroom)
     traced = trace(model, shapes, lambda: samples.timing, options.custom_ops)
     for name, kind in seen.comparer.kinds.items():
-        log.info("'%s' is judged as %s.", name, kind.describe())
+        by_row = name in reference.batch.outputs and kind.kind != "labels"
+        log.info("'%s' is judged as %s%s.", name, kind.describe(), ", for each row of a batch" * by_row)
     if backend == "emulate":
         seen = replace(seen, warnings=(*seen.warnings, *fused_caveats(model)))
     if tipping := next((variant for variant in hard if variant.kind == "fragile"), None):

@@ -118,8 +118,9 @@ class Comparer:
         actual: Outputs,
         rankings: Mapping[str, Ranked] | None = None,
         used_rows: Sequence[Array] = (),
+        batch_axes: Mapping[str, int] | None = None,
     ) -> Row:
-        """`rankings` holds what each TopK saw in FP32, by node name, and `used_rows` marks what is not padding."""
+        """`rankings` holds what each TopK saw in FP32, by node name. See `compare_parts` for the others."""
         for node, ranked in (rankings or {}).items():
             axes = {
                 n: kind.ranking.axis for n, kind in self.kinds.items() if kind.ranking and kind.ranking.node == node
@@ -129,7 +130,7 @@ class Comparer:
         for name, metric in self.metrics.items():
             want, got = reference[name], actual[name]
             if name in self.kinds and want.size and want.shape == got.shape:
-                row[name] = compare_parts(self.kinds[name], want, got, used_rows)
+                row[name] = compare_parts(self.kinds[name], want, got, used_rows, (batch_axes or {}).get(name))
             else:
                 row[name] = compare(metric, want, got, self._options)
             if name in self._custom and row[name] is not BROKEN:

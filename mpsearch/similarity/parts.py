@@ -1,8 +1,9 @@
-"""The default metric on one output: the relative L2 error of its worst part, with its fillers set aside."""
+"""The default metric on one output: the relative L2 error of its worst part and row, with its fillers set aside."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy.special import fdtri
 
 from mpsearch.records.formats import Array, Floats
 from mpsearch.records.manifest import Filler, OutputKind, Part
@@ -10,6 +11,12 @@ from mpsearch.similarity.metrics import BROKEN, Comparison, relative_l2
 
 ALL_BUT_ZERO = 0.01
 """A part this much smaller than on the median sample is judged against its usual size."""
+_CHANCE = 1e-3
+"""One row in so many has its error by chance alone, where all elements have the same noise."""
+_MOST_BY_CHANCE = 4.0
+"""Chance gives no larger factor even in a row of one element, since no error is divided by less than a usual one."""
+_LEAST_LEVELS = 64
+"""Rounded numbers are judged as if they were at least this large, so that one level in a dark image is small."""
 _ENDLESS = 1e8
 """A constant filler of this size stands for infinity, so its exact value does not matter."""
 _STILL_ENDLESS = 1e4
@@ -37,10 +44,13 @@ def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:
     return found
 
 
-def compare_parts(kind: OutputKind, reference: Array, actual: Array, used_rows: Sequence[Array] = ()) -> Comparison:
+def compare_parts(
+    kind: OutputKind, reference: Array, actual: Array, used_rows: Sequence[Array] = (), batch_axis: int | None = None
+) -> Comparison:
     """Compares two arrays, which must have one shape and at least one element.
 
     `used_rows` marks the positions of the inputs that are not padding. Padding must not thin out their error.
+    Nor may the other rows along `batch_axis` thin out that of one.
     """
     paddings = [] if kind.ranking else list(_paddings(reference.shape, used_rows))
     if kind.kind == "labels":
@@ -54,9 +64,11 @@ def compare_parts(kind: OutputKind, reference: Array, actual: Array, used_rows: 
     if not np.isfinite(got).all() or not np.isfinite(errors).all():
         return BROKEN
     difference = got - want
-    errors += _part_errors(kind, want, difference, filled)
+    batch_axis = batch_axis if batch_axis is not None and batch_axis < want.ndim else None
+    errors += _part_errors(kind, want, difference, filled, batch_axis, used_rows)
     for padded in paddings:
-        errors += _part_errors(kind, np.where(padded, 0, want), np.where(padded, 0, difference), filled | padded)
+        used = np.where(padded, 0, want), np.where(padded, 0, difference)
+        errors += _part_errors(kind, *used, filled | padded, batch_axis, used_rows)
     error = min(max(errors), 1.0)
     return Comparison(1 - error, error**2)
 
@@ -72,13 +84,48 @@ def _paddings(shape: tuple[int, ...], used_rows: Sequence[Array]) -> Iterator[Ar
             yield np.broadcast_to(~used.reshape(aligned), shape)
 
 
-def _part_errors(kind: OutputKind, want: Floats, difference: Floats, left_out: Array) -> Iterator[float]:
-    """Both arrays must be zero where elements are left out."""
+def _part_errors(
+    kind: OutputKind,
+    want: Floats,
+    difference: Floats,
+    left_out: Array,
+    batch_axis: int | None,
+    used_rows: Sequence[Array],
+) -> Iterator[float]:
+    """Yields each part's error on the whole and on its worst row. Both arrays are zero where elements are left out."""
     for part in kind.parts or [Part()]:
-        norm = float(np.linalg.norm(select(want, part)))
-        usual = part.typical * np.sqrt(np.count_nonzero(~select(left_out, part)))
-        scale = usual if norm < ALL_BUT_ZERO * usual else norm
-        yield float(np.linalg.norm(select(difference, part))) / (max(scale, part.least_norm) or 1)
+        chosen = [select(values, part) for values in (want, difference, ~left_out)]
+        axis = batch_axis if chosen[0].size and part.axis != batch_axis else None
+        squares = np.array([_squares_by_row(values, axis) for values in chosen])
+        # Nobody reads a row that is all padding, so it counts only in the whole.
+        is_read = np.ones(squares.shape[1], bool)
+        for used in (used for used in used_rows if len(used) == len(is_read)):
+            is_read &= used.any(1)
+        norms, errors, roots = np.sqrt(np.column_stack([squares.sum(1), squares[:, is_read]]))
+        errors[1:] /= _by_chance(squares[2, is_read])
+        usual = part.typical * roots
+        scales = np.maximum(np.where(norms < ALL_BUT_ZERO * usual, usual, norms), part.least_norm)
+        scales = np.maximum(scales, _LEAST_LEVELS * roots * (kind.kind == "levels"))
+        yield float((errors / np.where(scales, scales, 1)).max())
+
+
+def _by_chance(elements: Floats) -> Floats:
+    """Returns the factor by which the relative error of a row with so many elements may exceed the whole's by chance.
+
+    It is a ratio of two sums of squares. Without this allowance, every large batch of short rows would have a bad one.
+    """
+    sizes, of_row = np.unique(np.maximum(elements, 1), return_inverse=True)
+    return np.asarray(np.minimum(np.sqrt(fdtri(sizes, sizes, 1 - _CHANCE)), _MOST_BY_CHANCE)[of_row])
+
+
+def _squares_by_row(values: Array, axis: int | None) -> Floats:
+    """With no axis, all values are one row."""
+    rows = (
+        values.reshape(1, values.size) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+    )
+    return np.asarray(
+        np.count_nonzero(rows, axis=1) if rows.dtype == bool else np.einsum("ij,ij->i", rows, rows), float
+    )
 
 
 def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: float) -> float:

@@ -155,6 +155,63 @@ def test_padding_is_found_along_a_later_axis_and_in_labels():
     assert tags(put((1, 3), -1)) == 7 / 8 and tags(put((1, 100), -1)) == 399 / 400
 
 
+def test_the_other_rows_of_a_batch_do_not_thin_out_the_error_of_one():
+    quiet_row = np.where(np.arange(64) == 5, 0.05, 1)[:, None]
+    arrays = [normal(64, 10_000, seed=seed) * np.roll(quiet_row, seed) for seed in range(4)]
+    assert passing_through(arrays)(scale(5, 1.1)) == pytest.approx(1 - 0.1 / 1.031, abs=1e-4)
+    assert passing_through(arrays, metric="l2")(scale(5, 1.1)) > 0.999
+
+
+@pytest.mark.parametrize("width", [1, 2, 10, 100])
+def test_even_noise_in_a_large_batch_of_short_rows_counts_about_as_on_the_whole(width):
+    judge = passing_through([normal(1000, width)])
+    noise = normal(1000, width, seed=1) / 100
+    assert 0.01 * 0.9 < 1 - judge(lambda values: np.add(values, noise, out=values)) < 0.01 * 1.25
+    assert judge(put(7, 3)) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("graph", "shapes", "axes"),
+    [
+        ("(float[n,4] x) => (float[a,b] y) { y = Transpose(x) }", {"x": (4, 4)}, {"y": 1}),
+        ("(float[t,n,4] x) => (float[t,n,4] y) { y = CumSum(x, zero) }", {"x": (3, 3, 4)}, {"y": 1}),
+        (
+            "(float[n,4] x, float[2,n,4] h) => (float[2,n,4] y) { y = Add(x, h) }",
+            {"x": (3, 4), "h": (2, 3, 4)},
+            {"y": 1},
+        ),
+        (
+            "(float[n,4] x) => (float[n,4] y, float[1,4] z) { y = Neg(x) z = ReduceSum(x, axes) }",
+            {"x": (2, 4)},
+            {"y": 0},
+        ),
+        ("(float[n,4] x) => (float[n,n] y) { t = Transpose(x) y = MatMul(x, t) }", {"x": (5, 4)}, {}),
+        ("(float[n,t,4] x) => (float[n,t,4] y) { y = Neg(x) }", {"x": (1, 6, 4)}, {}),
+    ],
+)
+def test_an_axis_is_a_batch_only_if_its_rows_do_not_depend_on_each_other(graph, shapes, axes):
+    sample = {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    judge = Judge(parse(f"g {graph}", zero=np.array(0), axes=np.array([0])), [sample])
+    assert judge.reference.batch.outputs == axes
+
+
+def test_a_row_that_is_all_padding_counts_only_in_the_whole():
+    mask = np.arange(100) < np.array([[50]] * 15 + [[0]])
+    judge = padded_rows(
+        np.ones((16, 100, 100), "f") + np.arange(16, dtype="f")[:, None, None] / 1e6,
+        "int64[b,t] mask",
+        {"mask": mask.astype(int)},
+    )
+    assert judge(scale(15, 1.1)) == pytest.approx(1 - 0.1 / 4, abs=1e-4) and judge(scale(14, 1.1)) < 0.91
+
+
+def test_a_dark_image_in_a_batch_is_judged_as_it_is_alone():
+    pixels = "g (float[n,100,100] x) => (uint8[n,100,100] y) { a = Abs(x) r = Round(a) y = Cast<to = 2>(r) }"
+    images = np.arange(16, dtype="f")[:, None, None] * np.ones((100, 100), "f")
+    judge = Judge(parse(pixels), [{"x": images}])
+    assert judge(put(2, 3)) == pytest.approx(1 - 1 / 64 / 1.031, abs=1e-4)
+
+
 def test_a_background_label_does_not_count():
     judge = passing_through([np.arange(1000) < 10] * 3)
     assert judge(put(np.s_[:5], False)) == 0.5 and judge(put(np.s_[10:20], True)) == 0.5

@@ -90,7 +90,7 @@ def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fa
     assert not result.missed and layers_in(result) == {"second", "last"}
     assert result.front.set_index("chosen").loc[True, "origin"] == "calibration-check"
     assert worst_error("model.onnx", "out/mixed.onnx", "search") < 0.1
-    assert "On the calibration samples, trial 3 falls to 0.4" in result.verdict
+    assert "On the calibration samples, trial 3 falls to 0.39" in result.verdict
 
 
 def test_the_layers_that_were_chosen_again_are_timed_again_on_an_engine(stand_in):
@@ -109,16 +109,16 @@ def test_no_floor_is_advised_that_a_calibration_sample_would_fail():
 
 
 def test_a_trial_that_stopped_at_a_known_failure_does_not_count_as_checked():
-    settings = with_a_quiet_sample(dense(width=1024))
+    settings = with_a_quiet_sample(dense(width=1024)) | {"min_similarity": 0.6}
     winner = search(settings).manifest.result.trial
     with open_study(OutputFolder(Path("out")), None) as study:
         stopped, *_ = (checks := study.checks()).stopped_on_calibration
-        assert checks.on_calibration[stopped]["y"] < 0.9
+        assert checks.on_calibration[stopped]["y"] < 0.6
         # This is how it stands if the floor is lowered below what it gave on that sample.
         study.save(checks.with_calibration(stopped, {"y": 0.95}, stopped=True))
     assert search(settings).manifest.result.trial == winner
     with open_study(OutputFolder(Path("out")), None) as study:
-        assert study.checks().on_calibration[stopped]["y"] < 0.9 and study.checks().ran_on_calibration(stopped)
+        assert study.checks().on_calibration[stopped]["y"] < 0.6 and study.checks().ran_on_calibration(stopped)
 
 
 def test_a_sample_that_amplifies_rounding_tests_every_trial():

@@ -214,7 +214,7 @@ def test_only_time_and_space_are_shifted(dims, shape, channels, axis):
 def copies_of(text, samples, **constants):
     model = load_model(save(parse(text, **constants)))
     reference = make_reference(model, open_cpu(model, ()), samples, Progress())
-    return [copy.sample for copy in shifted_copies(model, reference, np.random.default_rng(0))]
+    return [copy.sample for copy in shifted_copies(reference, np.random.default_rng(0))]
 
 
 def test_a_long_vector_of_features_is_not_taken_for_audio():

@@ -223,3 +223,25 @@ def test_a_learned_stop_inside_a_loop_is_held_and_a_pin_overrules_that():
 def test_samples_that_test_nothing_get_a_warning(arrays, warning):
     result = search("g (float[n,4] x) => (float[n,4] y) { y = Relu(x) }", [{"x": array} for array in arrays])
     assert f"Warning: {warning}" in result.verdict and not result.missed
+
+
+def test_a_quiet_row_of_a_batch_is_not_lost_among_the_loud_ones(cli):
+    """The quiet row's squares are subnormal in FP16."""
+    text = "g (float[n,256] x) => (float[n,256] y) { [square] s = Mul(x, x) [root] r = Sqrt(s) y = MatMul(r, w) }"
+    weights, gains = {"w": normal(256, 256) / 16}, np.where(np.arange(64) == 0, 2e-4, 8e-3).astype("f")[:, None]
+    data = [{"x": normal(64, 256, seed=seed) * np.roll(gains, seed)} for seed in range(1, 5)]
+    assert not kept(whole := search(text, data, weights, metric="l2", out="whole"))
+    assert set(kept(search(text, data, weights, out="rows"))) == {"square", "root"}
+
+    def error_of_quiet_row(folder):
+        exact, found = (
+            run_reference(onnx.load(path), data[0])["y"][1] for path in ("model.onnx", f"{folder}/mixed.onnx")
+        )
+        return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+    assert error_of_quiet_row("rows") < 0.01 < 0.1 < error_of_quiet_row("whole") and not whole.missed
+    np.savez("batch.npz", **data[0])
+    arguments = "model.onnx", "--data=batch.npz", "--backend=emulate"
+    cli("verify", "whole/manifest.json", *arguments, "--metric=auto", status=3)
+    cli("verify", "rows/manifest.json", *arguments)
+    assert "underflow in square" in cli("debug", *arguments, status=3).stdout

@@ -8,8 +8,6 @@ from mpsearch.analysis.feedback import Feedback
 from mpsearch.analysis.observation import Observer
 from mpsearch.analysis.reference import Reference, Run, run_checked
 from mpsearch.data.holdout import Holdout
-from mpsearch.data.padding import Padding
-from mpsearch.model.inputs import input_specs
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.signature import Outputs, Sample, Variant
 from mpsearch.system.progress import Progress
@@ -29,7 +27,7 @@ def run_calibration(
 ) -> list[Variant]:
     """Returns the hardest samples, which every trial must pass."""
     loud, fragile = LoudSamples(reference, headroom), None if feedback else FragileSamples(observer)
-    run, padding = observer.run, Padding(input_specs(observer.model), reference.samples[: reference.given])
+    run, padding = observer.run, reference.padding
     for count, (number, start) in enumerate(holdout.calibration()):
         for variant in padding.variants(start) if count < _PADDED_SAMPLES and not feedback else ():
             if variant.kind == "padding":
