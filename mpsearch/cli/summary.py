@@ -114,6 +114,10 @@ def show_patterns(screen: Terminal, patterns: Sequence[Pattern]) -> None:
 def _show_constants(screen: Terminal, result: SearchResult) -> None:
     formats = label(*(precision for precision in result.manifest.result.format_shares if precision in FLOATS))
     if clamped := result.manifest.saturated_constants:
-        screen.say(f"Clamped to the {formats} range: {some(clamped, 3)}.")
+        limit = result.manifest.build.clamp_to
+        where = (
+            f"{limit:g}, which leaves room for the scores that a mask is added to" if limit else f"the {formats} range"
+        )
+        screen.say(f"Clamped to {where}: {some(clamped, 3)}.")
     if tiny := result.manifest.underflowing_constants:
         screen.say(f"Values too small for {formats} become the least that it holds in: {some(tiny, 3)}.")

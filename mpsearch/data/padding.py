@@ -191,18 +191,25 @@ class Padding:
         return {name: array[rows, order] for name, array in padded.items() if array.shape[:2] == shape}
 
     def _emptied(self, sample: Sample) -> Iterator[Variant]:
-        """A batch whose last row is all padding. If that is its only row, nobody reads the result."""
+        """A batch whose last row is all padding. Nobody reads the result of an only row, or of a text with no token."""
         result, several = dict(sample), False
         for mask in self.masks:
             result[mask.name] = sample[mask.name].copy()
             result[mask.name][-1 if mask.axis else ...] = mask.padded
             several |= mask.axis > 0 and len(sample[mask.name]) > 1
         result = self._filled(result)
-        yield Variant("with a row that is all padding", "empty row", result, finite_only=not several)
+        unread = self._is_only_text(sample) or not several
+        yield Variant("with a row that is all padding", "empty row", result, finite_only=unread)
         # A server that reuses its buffers may clear only the mask.
         words = {name: sample[name] for name in self._tokens if not np.array_equal(sample[name], result[name])}
         if words and any(mask.name not in words for mask in self.masks):
             yield Variant("with a masked row that keeps its words", "empty row", result | words, finite_only=True)
+
+    def _is_only_text(self, sample: Sample) -> bool:
+        """With any other input, such as a user beside an empty history, a row of padding still has a meaning."""
+        size, masks = sample[self.masks[0].name].shape[self.masks[0].axis], {mask.name for mask in self.masks}
+        per_token = (a.shape[-1:] == (size,) and (a.dtype.kind != "f" or n in masks) for n, a in sample.items())
+        return bool(self._tokens) and all(per_token)
 
     def _zero_padded(self, sample: Sample) -> Sample:
         """Half of each sequence or image becomes zeros; all but one position, if the sample has such padding."""

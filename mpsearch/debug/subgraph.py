@@ -96,5 +96,5 @@ class Cutter:
         graph = helper.make_graph(nodes, "fault", [*map(declare, inputs)], [*map(declare, outputs)], initializers)
         proto = helper.make_model(graph, opset_imports=model.proto.opset_import, ir_version=model.proto.ir_version)
         part = assemble(proto, model.constants, model.files)
-        part = replace(part, scales=tuple(still_fitting(part, model.scales)))
+        part = replace(part, scales=tuple(still_fitting(part, model.scales)), clamp_to=model.clamp_to)
         return Case(part, inputs, {name: tensors[name] for name in outputs})

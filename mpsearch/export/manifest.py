@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -160,8 +161,13 @@ def with_plugins(manifest: Manifest, plugins: Sequence[Path]) -> Manifest:
 
 
 def load_for(build: BuildSettings, path: Path) -> Model:
-    """Returns the model as its search saw it."""
+    """Returns the model as its search loaded it."""
     return without_pairs(load_model(path)).model if build.replaces_pairs else load_model(path)
+
+
+def as_searched(model: Model, build: BuildSettings, scales: Sequence[Scale]) -> Model:
+    """Returns the model of `load_for` with all that its search added, but for the exponents."""
+    return with_scales(with_fp16_io(replace(model, clamp_to=build.clamp_to), build.fp16_io), scales)
 
 
 def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tuple[Model, ModelIdentity]:
@@ -181,7 +187,7 @@ def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tu
             log.warning(
                 "Its 8-bit scales were calibrated for the old weights, and may clip. Search again to renew them."
             )
-    return with_scales(with_fp16_io(model, manifest.build.fp16_io), manifest.scales), found
+    return as_searched(model, manifest.build, manifest.scales), found
 
 
 def write_model(model: Model, manifest: Manifest, path: Path) -> None:

@@ -17,13 +17,11 @@ from mpsearch.backends.protocol import temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.data.samples import read_samples
 from mpsearch.export.command import flags, select_command
-from mpsearch.export.manifest import Manifest, load_for
-from mpsearch.model.ends import with_fp16_io
+from mpsearch.export.manifest import Manifest, as_searched, load_for
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import identify
 from mpsearch.model.load import GivenModel, as_file
-from mpsearch.model.placement import with_scales
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.manifest import BuildSettings
@@ -72,7 +70,7 @@ def run_select(
             raise InputError(
                 f"{model.path} is not the model of this study, or has changed. Pass the original as --model."
             )
-        model = with_scales(with_fp16_io(model, description.build.fp16_io), description.scales)
+        model = as_searched(model, description.build, description.scales)
         model = replay(model, description.exponents).model
         checks = _known_checks(study, source)
         if options.model_fields_set & {"metric", "output_metric", "task"} and not options.validate_data:

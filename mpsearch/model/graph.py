@@ -88,6 +88,8 @@ class Model:
     """Its nodes are exported in FP32, and never run."""
     scales: tuple[Scale, ...] = ()
     """These make 8-bit formats possible. `with_scales` checks and sets them."""
+    clamp_to: float | None = None
+    """What a constant above FP16's range is clamped to, if not to the largest that FP16 holds."""
     _out_of_range: dict[Precision, dict[str, str]] = field(default_factory=dict, repr=False)
 
     @cached_property
@@ -201,6 +203,18 @@ class Model:
             problems = {n: range_problem(self.constants[n], precision) for n in self.touching if n in self.constants}
             self._out_of_range[precision] = {name: problem for name, problem in problems.items() if problem}
         return self._out_of_range[precision]
+
+    def constant_in(self, name: str, precision: Precision, saturate: bool) -> Array:
+        """Returns a constant in a float format. With `saturate`, one that is out of range is clamped."""
+        form, values, clamps = (
+            FORMATS[precision],
+            self.constants[name],
+            saturate and name in self.out_of_range(precision),
+        )
+        if clamps and self.clamp_to and precision is FP16:
+            beyond = np.isfinite(values) & (np.abs(values) > form.largest)
+            values = np.where(beyond, np.copysign(self.clamp_to, values), values)
+        return form.convert(values, clamps)
 
     @cached_property
     def derived_from_constants(self) -> frozenset[str]:

@@ -63,9 +63,9 @@ class Format:
         with np.errstate(over="ignore"):
             return np.asarray(values).astype(self.dtype)
 
-    def rounded(self, values: Array, saturate: bool = False) -> Array:
+    def rounded(self, values: Array) -> Array:
         """Returns in FP32 the values that this format would hold."""
-        return self.convert(values, saturate).astype(np.float32)
+        return self.convert(values).astype(np.float32)
 
     def dequantized(self, values: Array, scale: Array) -> Array:
         """Returns in FP32 what QuantizeLinear and then DequantizeLinear make of the values."""

@@ -206,6 +206,9 @@ class BuildSettings(Record):
     more_profiles: tuple[ShapeProfile, ...] = Field((), description="The profiles that follow that of `shapes`.")
     fp16_io: tuple[str, ...] = Field((), description="The FP32 inputs and outputs that are FP16 in the mixed model.")
     replaces_pairs: bool = Field(False, description="The original's Q/DQ pairs give way to those of the manifest.")
+    clamp_to: float | None = Field(
+        None, gt=0, le=65504, strict=True, description="What constants above FP16's range become; null is 65504."
+    )
     dynamic_inputs: tuple[str, ...] = Field((), description="The inputs whose shape the model leaves open.")
     integer_inputs: dict[str, ShapeRange] = Field(
         {}, description="The range of values of short integer inputs, used if TensorRT takes them for shape tensors."
@@ -223,4 +226,4 @@ class BuildSettings(Record):
 
     @property
     def needs_version_2(self) -> bool:
-        return bool(self.more_profiles or self.fp16_io or self.replaces_pairs)
+        return bool(self.more_profiles or self.fp16_io or self.replaces_pairs or self.clamp_to)

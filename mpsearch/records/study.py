@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from itertools import compress, product
 from typing import Literal
 
 from mpsearch.records.base import PackedAssignment, PackedFloats, Record
@@ -26,7 +27,9 @@ TF32_OFF = "tf32 for the floor"
 """This part of an identity marks a study that turned TF32 off by itself."""
 RESCALED = "rescaled"
 """This part marks a study of the rescaled model. It shares its folder and storage with that of the original."""
-_MARKS = {TF32_OFF: "off", RESCALED: "yes"}
+CLAMPED_WITH_ROOM = "clamped with room"
+"""This part marks a study that clamps constants to less than FP16's largest value."""
+_MARKS = {CLAMPED_WITH_ROOM: "yes", RESCALED: "yes", TF32_OFF: "off"}
 METHOD, CURRENT_METHOD = "method", "2"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
 ESTIMATES, CURRENT_ESTIMATES = "estimates", "2"
@@ -254,13 +257,13 @@ class Identity(Record):
         return Identity(parts=kept | ({"metric": "l2"} if kept.get("metric") == "auto" else {}))
 
     def marked(self, *marks: str) -> "Identity":
-        """Returns the identity with just these of `TF32_OFF` and `RESCALED`. Studies that differ in no more are kin."""
+        """Returns the identity with just these marks, such as `RESCALED`. Studies that differ in no more are kin."""
         return Identity(parts=self._without(*_MARKS).parts | {mark: _MARKS[mark] for mark in marks})
 
     def kin(self) -> list["Identity"]:
         """Returns this identity with each set of marks and with the earlier cost model, the latest first."""
         versions = (self, self._without(ESTIMATES)) if ESTIMATES in self.parts else (self,)
-        every = (RESCALED, TF32_OFF), (RESCALED,), (TF32_OFF,), ()
+        every = [list(compress(_MARKS, kept)) for kept in product((True, False), repeat=len(_MARKS))]
         return [version.marked(*marks) for version in versions for marks in every]
 
     def _without(self, *keys: str) -> "Identity":

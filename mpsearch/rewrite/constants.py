@@ -24,8 +24,7 @@ def convert_constants(
     def values(name: str) -> Array:
         if name not in sources:
             return model.constants[name]
-        source, precision = sources[name]
-        return FORMATS[precision].convert(model.constants[source], saturate and source in model.out_of_range(precision))
+        return model.constant_in(*sources[name], saturate)
 
     for graph in all_graphs(main):
         for original in [tensor for tensor in graph.initializer if tensor.name not in model.overridable]:

@@ -91,7 +91,7 @@ class _Rewriter:
         generated = frozenset({*self._added, *(node.name for node in model.nodes if node.generated_name)})
         normalised = Normalised(proto, {node.name: node.index for node in model.nodes}, generated)
         scaled = from_normalised(normalised, self._dtypes, self._constants, model.files)
-        scaled = replace(scaled, scales=tuple(map(self._scale_pair, model.scales)))
+        scaled = replace(scaled, scales=tuple(map(self._scale_pair, model.scales)), clamp_to=model.clamp_to)
         return Rescaled(with_ends_of(scaled, model), {name: version for version, name in self._names.items()})
 
     def _scale_pair(self, item: Scale) -> Scale:

@@ -10,6 +10,7 @@ from mpsearch.analysis.accumulators import overflow_reasons
 from mpsearch.analysis.calibration.run import run_calibration
 from mpsearch.analysis.calibration.scales import Calibrator, GivenRanges
 from mpsearch.analysis.caveats import fused_caveats
+from mpsearch.analysis.clamping import clamp_with_room
 from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
@@ -72,6 +73,9 @@ class Inputs:
     """The options as the user gave them."""
     given: GivenRanges | None = None
     """The ranges of 8-bit tensors, if a cache or the model has them."""
+
+    def with_build(self, **changes: object) -> "Inputs":
+        return replace(self, settings=replace(self.settings, build=self.settings.build.model_copy(update=changes)))
 
 
 def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) -> Inputs:
@@ -240,8 +244,10 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
     model = with_scales(model, recorded or scales_for(calibrator, options, inputs.given))
     if model.scales:
         require_same_at_raised_opset(model, reference, options)
+    if FP16 in options.precisions:
+        model = replace(model, clamp_to=clamp_with_room(model, seen.reference, seen.comparer, options.custom_ops))
     return Survey(
-        replace(inputs, model=model),
+        replace(inputs, model=model).with_build(clamp_to=model.clamp_to),
         seen,
         unseen,
         skipped,
@@ -300,8 +306,7 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
         guarded = _overflowing_sums(screen.scorer, options.accumulate) | guarded
     if objection:
         warnings = (*warnings, tf32_warning(objection))
-        build = inputs.settings.build.model_copy(update={"tf32": False})
-        inputs, kernels = replace(inputs, settings=replace(inputs.settings, build=build)), replace(kernels, tf32=False)
+        inputs, kernels = inputs.with_build(tf32=False), replace(kernels, tf32=False)
     held = {position: reason for position, reason in guarded.items() if not pinned_fp16[position]}
     held |= dict.fromkeys(np.flatnonzero(pinned).tolist(), Cause.PINNED())
     # With an engine, the card only sets where the cost model starts; measurements then correct it.

@@ -151,7 +151,8 @@ class StudyResults:
             fp32=_baseline(fp32),
             all_fp16=_baseline(find_origin(self.points, "all-fp16")),
         )
-        clamped = self.model.saturated(point.assignment)
+        if not any((clamped := self.model.saturated(point.assignment)).values()):
+            settings = settings.model_copy(update={"clamp_to": None})
 
         def is_used(item: Scale) -> bool:
             return PRECISIONS[point.assignment.codes[self.model.by_name[item.layer].position]] is item.precision

@@ -13,7 +13,7 @@ from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
 from mpsearch.records.manifest import Scale
 from mpsearch.records.measurement import Choice, find_origin
-from mpsearch.records.study import RESCALED, TF32_OFF, Request, Rescaling
+from mpsearch.records.study import CLAMPED_WITH_ROOM, RESCALED, TF32_OFF, Request, Rescaling
 from mpsearch.search.advice import advice_on_floor, advice_on_fp16_io, advice_to_rescale, judgement_of_list
 from mpsearch.search.meters import open_meters
 from mpsearch.search.setup import Inputs, Setup
@@ -83,7 +83,11 @@ class Workspace:
         """Makes or joins the study, and yields this worker's search in it."""
         model, options, folder = setup.inputs.model, setup.inputs.options, self.folder
         searched = identify(load_model(model.path)) if options.simplify else self._model
-        marks = {TF32_OFF: setup.inputs.settings.build.tf32 != options.tf32, RESCALED: setup.survey.rescaling}
+        marks = {
+            TF32_OFF: setup.inputs.settings.build.tf32 != options.tf32,
+            RESCALED: setup.survey.rescaling,
+            CLAMPED_WITH_ROOM: model.clamp_to,
+        }
         identity = self._identity.marked(*(mark for mark, applies in marks.items() if applies))
         study = resume_or_create(self._database, setup, identity, searched)
         folder.follow(identity)

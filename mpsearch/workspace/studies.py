@@ -260,6 +260,7 @@ def resume_or_create(database: Database, setup: Setup, identity: Identity, model
     for other in related:
         other.complete_copies()
         current = other.description.identity.marked() == identity.marked()
+        current &= other.description.build.clamp_to == setup.inputs.model.clamp_to
         log.info(
             "Keeping study %s, which has %d finished trials. %s, so the search goes on in a new study beside it, "
             "from its front.",

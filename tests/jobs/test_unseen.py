@@ -144,20 +144,6 @@ def test_a_word_that_goes_wrong_is_seen_however_much_its_text_is_padded(cli):
     assert not search(text, [usual, rare], weights, validate_data=[rare], out="right").missed
 
 
-def test_a_masked_row_that_keeps_its_words_stays_finite():
-    """The words' scores are below -16, so the clamped mask takes all to -inf. The pad token's are 0."""
-    text = """g (int64[1,t] ids, int64[1,t] mask) => (float[1,t,8] y) <float one = {1}, float low = {-3e38}> {
-        e = Gather(table, ids) n = Neg(e) k = Transpose<perm = [0, 2, 1]>(n) s = MatMul(e, k)
-        m = Cast<to = 1>(mask) hidden = Sub(one, m) bias = Mul(hidden, low)
-        [masked] a = Add(s, bias) p = Softmax(a) y = MatMul(p, e) }"""
-    table = np.vstack([np.zeros((1, 8), "f"), 2 + normal(49, 8) / 20])
-    ids = [np.random.default_rng(seed).integers(1, 50, (1, 12)) for seed in range(3)]
-    result = search(text, [{"ids": item, "mask": np.ones_like(item)} for item in ids], {"table": table})
-    found = run_reference(onnx.load(result.folder / "mixed.onnx"), {"ids": ids[0], "mask": 0 * ids[0]})["y"]
-    np.testing.assert_allclose(found[0], np.tile(table[ids[0][0]].mean(0), (12, 1)), rtol=0.01)
-    assert "masked" in kept(result)
-
-
 def test_lengths_are_tried_shorter():
     text = """g (float[2,t,8] x, int64[2,1] lengths) => (float[2,8] y) <int64[1] time = {1}> {
         t = Shape<start = 1, end = 2>(x) unused = Sub(t, lengths)

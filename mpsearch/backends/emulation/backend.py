@@ -173,7 +173,7 @@ class Emulator:
     def _narrow_weight(self, name: str, precision: Precision, saturate: bool) -> Array:
         key = name, precision, saturate and name in self.model.out_of_range(precision)
         if key not in self._rounded:
-            self._rounded[key] = FORMATS[precision].rounded(self.model.constants[name], key[2])
+            self._rounded[key] = self.model.constant_in(*key).astype(np.float32)
         return self._rounded[key]
 
     def _quantized_weight(self, pair: Pair) -> Array:

@@ -136,8 +136,7 @@ class GatedModel:
         if name not in self._tables:
             rows = [values := self._model.constants[name]]
             for precision in self._precisions:
-                saturates = name in self._model.out_of_range(precision)
-                rows += [FORMATS[precision].rounded(values), FORMATS[precision].rounded(values, saturates)]
+                rows += [self._model.constant_in(name, precision, item).astype(np.float32) for item in (False, True)]
             self._tables[name] = self._name(f"{name}.table")
             self._initializers.append(
                 numpy_helper.from_array(np.stack([*rows, round_to_tf32(values)]), self._tables[name])
