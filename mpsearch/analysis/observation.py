@@ -22,6 +22,7 @@ from mpsearch.records.manifest import OutputKind
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import ShapeProfile, Variant, annotated, extras_of
 from mpsearch.similarity import Comparer
+from mpsearch.similarity.metrics import UNPADDED
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,8 @@ class Observer:
         reference = corners.added_to(reference, profiles)
         known = dict(kinds or {})
         known |= read_outputs(model, [name for name in comparer.automatic if name not in known], reference, self.run)
-        return Observation(reference, comparer.knowing(known), (*warnings, *corners.unchecked), corners.extrapolated)
+        warnings += _without_positions(comparer := comparer.knowing(known))
+        return Observation(reference, comparer, (*warnings, *corners.unchecked), corners.extrapolated)
 
     def _open_lean(self) -> Run:
         return open_lean(self.model, self.custom_ops) if self.on_cpu else self.run
@@ -110,6 +112,12 @@ def open_observer(model: Model, platform: Platform, settings: RuntimeSettings) -
             raise InputError(f"{refusal} The {platform.environment.backend} backend cannot either: {error}") from None
         log.warning("ONNX Runtime cannot run this model on the CPU, so the FP32 engine is the reference.")
         yield Observer(model, engine.run, False, settings.custom_ops)
+
+
+def _without_positions(comparer: Comparer) -> Iterator[str]:
+    asked = [name for name, metric in comparer.metrics.items() if metric == UNPADDED]
+    if asked and not any(comparer.kinds[name].positions for name in asked):
+        yield f"The metric {UNPADDED} found no padded positions in {some(asked)}, so all elements count."
 
 
 def padded_variants(reference: Reference) -> list[Variant]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpsearch.analysis.parts import SCALE_RATIO, find_parts, piece_numbers, rankers, rounds_a_float
+from mpsearch.analysis.positions import find_positions
 from mpsearch.analysis.reference import Reference, Run
 from mpsearch.model.flow import value_sources
 from mpsearch.model.graph import Model
@@ -36,6 +37,7 @@ def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: 
     tensors = {**reference.samples[0], **run(reference.samples[0])}
     pieces = _pieces(model, names, reference, run, tensors)
     sources = value_sources(model) if reference.rankings[0] else {}
+    positions = find_positions(reference.padding, run, reference.samples[: reference.given], names)
     kinds = {}
     for name in names:
         candidates = (
@@ -45,7 +47,8 @@ def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: 
             for axis in sorted(range(tensors[name].ndim), key=lambda at: at != _ranked_axis(model, node.name, tensors))
             if rows.fits(tensors[name].shape, axis, ranked)
         )
-        kinds[name] = _read(model, name, reference, pieces[name]).model_copy(update={"ranking": next(candidates, None)})
+        found = {"ranking": next(candidates, None), "positions": positions.get(name)}
+        kinds[name] = _read(model, name, reference, pieces[name]).model_copy(update=found)
     return kinds
 
 

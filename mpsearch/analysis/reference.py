@@ -159,10 +159,11 @@ def make_reference(
     progress: Progress,
     watch: Callable[[Outputs], None] = lambda _: None,
     feedback: Feedback | None = None,
+    stage: str = "Reference",
 ) -> Reference:
     """Holds one sample's activations at a time, and shows them to `watch`."""
     loops = dict(enumerate(feedback.loops(samples))) if feedback else {}
-    progress.stage("Reference", len(loops or samples))
+    progress.stage(stage, len(loops or samples))
     recorded, specs = list[Sample](), input_specs(model)
     reference = Reference(recorded, [], {}, [], Padding(specs, samples), loops=loops)
     for index in range(len(loops or samples)):
@@ -184,6 +185,12 @@ def make_reference(
         # The last call of a loop may have other shapes than its first.
         reference = replace(reference, padding=Padding(specs, recorded[: reference.given]))
     return replace(reference, batch=find_batch(model, run, recorded, reference.outputs))
+
+
+def validation_reference(
+    model: Model, run: Run, samples: Sequence[Sample], progress: Progress, feedback: Feedback | None
+) -> Reference:
+    return make_reference(model, run, samples, progress, feedback=feedback, stage="Reference for validation")
 
 
 def _run_loop(reference: Reference, run: Run, index: int) -> tuple[Sample, Outputs]:

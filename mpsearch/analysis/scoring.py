@@ -28,7 +28,7 @@ from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs, Sample, ShapeProfile, Variant, profile_for
 from mpsearch.records.study import FinalRun, Findings, Validation
 from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer, Row, summarize
-from mpsearch.similarity.metrics import AUTO, DEFAULT_FLOORS, Comparison, compare
+from mpsearch.similarity.metrics import AUTOMATIC, DEFAULT_FLOORS, Comparison, compare
 from mpsearch.system.progress import Deadline
 
 _FIRST_SIZE = 2
@@ -152,6 +152,11 @@ class EmulatedScorer:
         """Returns a scorer with the same emulator, whose runs do not count towards this one's budgets."""
         scorer = copy.copy(self)
         scorer._rows = {}
+        return scorer
+
+    def judged_by(self, comparer: Comparer) -> Self:
+        scorer = self.afresh()
+        scorer.comparer = comparer
         return scorer
 
     @cached_property
@@ -349,7 +354,7 @@ def _all_metrics(
     engine: Engine, reference: Reference, comparer: Comparer, options: Options
 ) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, dict[int, Comparison]]] = {
-        name: {metric: {} for metric in DEFAULT_FLOORS if metric != AUTO} for name in comparer.metrics
+        name: {metric: {} for metric in DEFAULT_FLOORS if metric not in AUTOMATIC} for name in comparer.metrics
     }
     for index in range(reference.given):
         actual = reference.call(engine.run, index)

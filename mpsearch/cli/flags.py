@@ -41,7 +41,11 @@ InputRange = Annotated[Words, flag(SAMPLES, "The range of a random input, as x:[
 Seed = Annotated[int | None, flag(SAMPLES, "For random inputs and the sampler. Default: 0.", "N")]
 Metric = Annotated[
     str | None,
-    flag(SIMILARITY, "auto (default), l2, cosine, euclidean, relative, allclose, top1, or file.py:function.", "M"),
+    flag(
+        SIMILARITY,
+        "auto (default), unpadded, l2, cosine, euclidean, relative, allclose, top1, or file.py:function.",
+        "M",
+    ),
 ]
 Threshold = Annotated[float | None, flag(SIMILARITY, "For the metric relative. Default: 0.1.", "X")]
 Rtol = Annotated[float | None, flag(SIMILARITY, "For the metric allclose. Default: 0.01.", "X")]

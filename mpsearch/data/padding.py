@@ -75,7 +75,7 @@ class Padding:
             kept = _kept_in_every_row(sample[mask.name], mask)
             if len(used := np.flatnonzero(kept)):
                 order = np.resize(used, len(kept))
-                along = [(mask.name, mask.axis), *self._companions(sample, len(order))]
+                along = [(mask.name, mask.axis), *self.companions(sample, len(order))]
                 result |= {name: sample[name].take(order, axis) for name, axis in along}
         for length in self.lengths:
             size, used_length = sample[length.of].shape[length.axis], int(sample[length.name].min())
@@ -124,23 +124,23 @@ class Padding:
             item.name: np.full_like(sample[item.name], sample[item.of].shape[item.axis]) for item in self.lengths
         }
 
-    def used_rows(self, sample: Sample) -> list[Array]:
+    def used_rows(self, sample: Sample) -> dict[str, Array]:
         """Returns the used positions, as [rows, positions], by each mask or length that pads some but not all."""
-        found = []
+        found = {}
         for mask in self.masks:
             used = sample[mask.name] != mask.padded
             rows = len(used) if mask.axis else 1
             if used.size == rows * used.shape[mask.axis]:
-                found.append(used.reshape(rows, used.shape[mask.axis]))
+                found[mask.name] = used.reshape(rows, used.shape[mask.axis])
         for length in self.lengths:
-            found.append(np.arange(sample[length.of].shape[length.axis]) < sample[length.name].reshape(-1, 1))
-        return [used for used in found if used.any() and not used.all()]
+            found[length.name] = np.arange(sample[length.of].shape[length.axis]) < sample[length.name].reshape(-1, 1)
+        return {name: used for name, used in found.items() if used.any() and not used.all()}
 
     def _kept_shares(self, sample: Sample) -> Iterator[float]:
         yield from (float(np.mean(sample[mask.name] != mask.padded)) for mask in self.masks)
         yield from (sample[item.name].mean() / sample[item.of].shape[item.axis] for item in self.lengths)
 
-    def _companions(self, sample: Sample, size: int) -> list[tuple[str, int]]:
+    def companions(self, sample: Sample, size: int) -> list[tuple[str, int]]:
         """The other inputs that have an axis of the padded size, each with that axis."""
         own = {item.name for items in (self.masks, self.lengths) for item in items}
         shapes = {name: array.shape for name, array in sample.items() if name not in own}
@@ -161,7 +161,7 @@ class Padding:
         along = [(item.of, item.axis) for item in self.lengths]
         for mask in self.masks:
             result[mask.name] = _pad_where(sample[mask.name], mask, _rank(sample[mask.name], mask) > 1)
-            along += self._companions(sample, sample[mask.name].shape[mask.axis])
+            along += self.companions(sample, sample[mask.name].shape[mask.axis])
         return result | {n: _zeroed_from(sample[n], axis, 1) for n, axis in along if sample[n].dtype.kind == "f"}
 
     def _padded_left(self, sample: Sample) -> Sample:

@@ -17,7 +17,7 @@ from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs, Sample
 from mpsearch.similarity import DEFAULT_FLOORS, Comparer
-from mpsearch.similarity.metrics import AUTO, compare
+from mpsearch.similarity.metrics import AUTOMATIC, compare
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Comparator:
         self._on_cpu, self._backend = on_cpu, backend
         # An arg max or a task score means nothing for an inner tensor.
         elementwise = options.metric in DEFAULT_FLOORS and options.metric != "top1"
-        metric = options.metric if elementwise and options.metric != AUTO else "l2"
+        metric = options.metric if elementwise and options.metric not in AUTOMATIC else "l2"
         floor = self.comparer.goals.usual_floor if elementwise else DEFAULT_FLOORS["l2"]
         self.inner = options.model_copy(update={"metric": metric, "min_similarity": floor})
         """The options by which inner tensors are judged."""

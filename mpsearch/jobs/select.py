@@ -9,7 +9,7 @@ from typing import Any
 from mpsearch.analysis.buildcheck import open_build_check
 from mpsearch.analysis.feedback import feedback_of
 from mpsearch.analysis.observation import open_observer
-from mpsearch.analysis.reference import make_reference
+from mpsearch.analysis.reference import validation_reference
 from mpsearch.analysis.scoring import final_run, usable_for_validation
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
@@ -116,7 +116,7 @@ class _Validator:
         if not self._samples:
             return FinalRun(warnings=self._warnings)
         with open_observer(model, self._platform, settings) as observer:
-            unseen = make_reference(model, observer.run, self._samples, progress, feedback=self._feedback)
+            unseen = validation_reference(model, observer.run, self._samples, progress, self._feedback)
         kept = {assignment: engine} if engine.exists() else {}
         with temporary_backend(model, self._platform, settings, kept) as backend:
             final = final_run(lambda: backend.build(assignment), None, unseen, self._comparer, self._options)

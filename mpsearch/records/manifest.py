@@ -45,6 +45,13 @@ class Ranking(Record):
     axis: int
 
 
+class Positions(Record):
+    """The output has a result for each position that an input may mark as padding."""
+
+    marker: str = Field(description="The mask or the length among the inputs.")
+    axis: int = Field(ge=0)
+
+
 class OutputKind(Record):
     kind: Literal["values", "levels", "labels"] = Field(
         description="Floats; integers that round a float, such as pixels; or integers that must be equal."
@@ -52,6 +59,7 @@ class OutputKind(Record):
     parts: tuple[Part, ...] = ()
     fillers: tuple[Filler, ...] = ()
     ranking: Ranking | None = None
+    positions: Positions | None = Field(None, description="Only the metric unpadded reads this.")
 
     def describe(self) -> str:
         """A phrase for people."""
@@ -173,7 +181,7 @@ class Outcome(Figures):
     trial: int
     metric: str
     metric_settings: MetricSettings = MetricSettings()
-    output_kinds: dict[str, OutputKind] = Field({}, description="What the metric auto takes each output for.")
+    output_kinds: dict[str, OutputKind] = Field({}, description="What auto or unpadded takes each output for.")
     task: TaskOutcome | None = None
     min_similarity: float
     output_floor: dict[str, float] = {}

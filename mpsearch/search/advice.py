@@ -27,6 +27,7 @@ from mpsearch.records.study import Findings, Rescaling
 from mpsearch.rewrite.lowering import Lowering
 from mpsearch.search.rescaling import rescaled_survey
 from mpsearch.search.setup import Setup, prepare
+from mpsearch.similarity.metrics import AUTO, UNPADDED
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 
 _OF_RANGE = (
@@ -37,6 +38,10 @@ _OF_SPEED = (Cause.CASTS_COST_MORE, Cause.NO_GAIN, Cause.NOT_CHOSEN)
 _NOTABLE_GAIN = 0.01
 _GAIN_FOR_NEW_TYPES = 0.05
 """The caller must change too, so FP16 inputs and outputs are suggested only for this much."""
+_GAIN_FOR_LESS_CHECKING = 0.05
+"""Leaving out padded positions weakens the promise, so it is suggested only for this much."""
+_MOSTLY = 2.0
+"""And only if they raise the error by this factor."""
 _MOST_FLAGS = 4
 
 
@@ -57,8 +62,7 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
     def fastest(other: Problem, hoped: Assignment) -> tuple[Assignment, float]:
         other = other.widening(hoped.wide)
         moved = cheapest(other.cost, hoped.narrowed, other.forced)
-        after = other.cost.total(moved)
-        return other.move.apply(moved), before / after - 1 if problem.goals.objective == "qps" else before - after
+        return other.move.apply(moved), _gain(problem, before, other.cost.total(moved))
 
     if fastest(problem, Assignment.of(allowed | faulty).with_wide(chosen.wide))[1] < _NOTABLE_GAIN:
         return
@@ -79,8 +83,8 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
             and scaled.screen
             and not scaled.screen.rejection(candidate.with_wide(other.can_widen))
         ):
-            prize = "more QPS (estimated)" if problem.goals.objective == "qps" else "of the work for FP16"
-            yield f"--rescale would mend the range of {mended.sum():,} of the FP32 layers, and win {gain:.0%} {prize}."
+            prize = _gain_in_words(problem, gain)
+            yield f"--rescale would mend the range of {mended.sum():,} of the FP32 layers, and win {prize}."
 
 
 def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
@@ -110,6 +114,37 @@ def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
         flags = [f"--fp16-io {shlex.quote(text)}" for side in sides for text in as_globs(side, ends)]
         more = " and so on" * (len(flags) > _MOST_FLAGS)
         yield f"{' '.join(flags[:_MOST_FLAGS])}{more} would save Casts, and could win {gain:.0%} more QPS (estimated)."
+
+
+def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline: Deadline) -> Iterator[str]:
+    """Emulates the fastest assignment, and scores it with and without the padded positions."""
+    problem, comparer, screen = setup.problem, setup.comparer, setup.screen
+    padded = [name for name, kind in comparer.kinds.items() if kind.positions and comparer.metrics[name] == AUTO]
+    if not (padded and screen and findings) or choice.target_status == "met" or comparer.task:
+        return
+    gain = _gain(problem, *map(problem.prices.total, (choice.point.assignment, findings.fastest)))
+    if gain < _GAIN_FOR_LESS_CHECKING:
+        return
+    with suppress(OutOfTimeError):
+        deadline.check()
+        scorers = screen.scorer, screen.scorer.judged_by(comparer.unpadded())
+        whole, used = (scorer.on(findings.fastest, range(len(setup.reference.samples))) for scorer in scorers)
+        if problem.goals.load(whole) > max(1, _MOSTLY * problem.goals.load(used)):
+            before, after = (min(scores.lowest.values()) for scores in (whole, used))
+            yield (
+                f"The fastest assignment comes down to {before:.4g} (emulated), but only to {after:.4g} without the "
+                f"padded positions of {some(padded)}. If you never read those, --metric {UNPADDED} could win up to "
+                f"{_gain_in_words(problem, gain)}."
+            )
+
+
+def _gain(problem: Problem, before: float, after: float) -> float:
+    """Takes two prices of the objective."""
+    return before / after - 1 if problem.goals.objective == "qps" else before - after
+
+
+def _gain_in_words(problem: Problem, gain: float) -> str:
+    return f"{gain:.0%} " + ("more QPS (estimated)" if problem.goals.objective == "qps" else "of the work for FP16")
 
 
 def advice_on_floor(setup: Setup, problem: Problem, findings: Findings, deadline: Deadline) -> Iterator[str]:

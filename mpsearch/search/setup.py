@@ -16,7 +16,7 @@ from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
 from mpsearch.analysis.observation import Observation, open_observer, padded_variants
 from mpsearch.analysis.problem import Problem, always_wide
-from mpsearch.analysis.reference import Reference, make_reference, observed_shapes
+from mpsearch.analysis.reference import Reference, make_reference, observed_shapes, validation_reference
 from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
 from mpsearch.analysis.shifted import with_hard_copies
 from mpsearch.analysis.tracing import Trace, trace
@@ -53,6 +53,7 @@ from mpsearch.rewrite.exponents import replay
 from mpsearch.search.calibration import given_ranges, require_same_at_raised_opset, scales_for
 from mpsearch.search.moves import where_shapes_allow
 from mpsearch.similarity.comparer import Comparer, with_output_names
+from mpsearch.similarity.metrics import UNPADDED
 from mpsearch.system.progress import Deadline, Progress
 
 _HARD_COPIES_SHARE = 0.2
@@ -215,7 +216,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
 
     with open_observer(model, inputs.platform, inputs.settings) as observer:
         reference = make_reference(model, observer.run, samples.search, progress, watch, feedback)
-        unseen = make_reference(model, observer.run, validation, progress, feedback=feedback) if validation else None
+        unseen = validation_reference(model, observer.run, validation, progress, feedback) if validation else None
         hard: list[Variant] = []
         if calibrator.seen and not observer.on_cpu:
             raise InputError("8-bit scales need the tensors of a run on the CPU, which this model does not allow.")
@@ -233,9 +234,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         shapes = observed_shapes(observer.run, samples.timing)
     _require_ends_in_range(model, seen, options.headroom)
     traced = trace(model, shapes, lambda: samples.timing, options.custom_ops)
-    for name, kind in seen.comparer.kinds.items():
-        by_row = name in reference.batch.outputs and kind.kind != "labels"
-        log.info("'%s' is judged as %s%s.", name, kind.describe(), ", for each row of a batch" * by_row)
+    _log_kinds(seen.comparer, reference)
     if backend == "emulate":
         seen = replace(seen, warnings=(*seen.warnings, *fused_caveats(model)))
     if tipping := next((variant for variant in hard if variant.kind == "fragile"), None):
@@ -259,6 +258,16 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         guards.near_decisions() if model.scales else {},
         model.scales,
     )
+
+
+def _log_kinds(comparer: Comparer, reference: Reference) -> None:
+    for name, kind in comparer.kinds.items():
+        words = [kind.describe()]
+        if name in reference.batch.outputs and kind.kind != "labels":
+            words.append("for each row of a batch")
+        if comparer.metrics[name] == UNPADDED and (at := kind.positions):
+            words.append(f"without what '{at.marker}' pads along axis {at.axis}")
+        log.info("'%s' is judged as %s.", name, ", ".join(words))
 
 
 def _require_ends_in_range(model: Model, seen: Observation, headroom: float) -> None:

@@ -13,13 +13,22 @@ from mpsearch.records.measurement import Goals, OutputScore, Scores, TaskScore
 from mpsearch.records.names import by_name
 from mpsearch.records.options import DEFAULT_MAX_DROP, GivenFunction, Options
 from mpsearch.records.signature import Outputs, Sample
-from mpsearch.similarity.metrics import AUTO, BROKEN, DEFAULT_FLOORS, Comparison, UserMetric, compare
-from mpsearch.similarity.parts import compare_parts
+from mpsearch.similarity.metrics import (
+    AUTO,
+    AUTOMATIC,
+    BROKEN,
+    DEFAULT_FLOORS,
+    UNPADDED,
+    Comparison,
+    UserMetric,
+    compare,
+)
+from mpsearch.similarity.parts import compare_parts, padded_elements
 from mpsearch.similarity.rows import Ranked, align
 from mpsearch.similarity.task import Task
 from mpsearch.system.user_code import function_name
 
-_RELATIVE_L2 = {AUTO, "l2"}
+_RELATIVE_L2 = {*AUTOMATIC, "l2"}
 LEAST_MARGIN = 1.25
 _MOST_MARGIN = 3.0
 _DEVIATIONS = 4.0
@@ -34,7 +43,7 @@ def default_floor(metric: str) -> float:
 def same_scale(first: str, second: str) -> bool:
     """Whether a floor for one metric means the same for the other. A user's function may have moved."""
     same_function = function_name(first) is not None and function_name(first) == function_name(second)
-    return first == second or {first, second} == _RELATIVE_L2 or same_function
+    return first == second or {first, second} <= _RELATIVE_L2 or same_function
 
 
 def with_output_names(options: Options, outputs: Sequence[str]) -> Options:
@@ -62,7 +71,7 @@ def make_goals(outputs: Sequence[str], options: Options) -> Goals:
 
     def floor(metric: str) -> float:
         if (
-            metric == options.metric or {metric, options.metric} == _RELATIVE_L2
+            metric == options.metric or {metric, options.metric} <= _RELATIVE_L2
         ) and options.min_similarity is not None:
             return options.min_similarity
         return default_floor(metric) if max_drop is None else 0.0
@@ -102,8 +111,8 @@ class Comparer:
 
     @property
     def automatic(self) -> list[str]:
-        """The outputs that have the default metric."""
-        return [name for name, metric in self.metrics.items() if metric == AUTO]
+        """The outputs that have the default metric, with or without their padding."""
+        return [name for name, metric in self.metrics.items() if metric in AUTOMATIC]
 
     def knowing(self, kinds: Mapping[str, OutputKind]) -> Self:
         """A copy whose default metric knows what the outputs are."""
@@ -111,13 +120,19 @@ class Comparer:
         informed.kinds = {name: kinds[name] for name in self.automatic if name in kinds}
         return informed
 
+    def unpadded(self) -> Self:
+        """A copy whose default metric leaves out padded positions."""
+        lenient = copy.copy(self)
+        lenient.metrics = self.metrics | dict.fromkeys(self.automatic, UNPADDED)
+        return lenient
+
     def row(
         self,
         sample: Sample,
         reference: Outputs,
         actual: Outputs,
         rankings: Mapping[str, Ranked] | None = None,
-        used_rows: Sequence[Array] = (),
+        used_rows: Mapping[str, Array] | None = None,
         batch_axes: Mapping[str, int] | None = None,
     ) -> Row:
         """`rankings` holds what each TopK saw in FP32, by node name. See `compare_parts` for the others."""
@@ -126,11 +141,14 @@ class Comparer:
                 n: kind.ranking.axis for n, kind in self.kinds.items() if kind.ranking and kind.ranking.node == node
             }
             actual = actual | align(ranked, axes, reference, actual)
-        row = {}
+        row, used_rows = {}, used_rows or {}
         for name, metric in self.metrics.items():
             want, got = reference[name], actual[name]
             if name in self.kinds and want.size and want.shape == got.shape:
-                row[name] = compare_parts(self.kinds[name], want, got, used_rows, (batch_axes or {}).get(name))
+                kind, batch_axis, unread = self.kinds[name], (batch_axes or {}).get(name), None
+                if metric == UNPADDED and (at := kind.positions) and at.marker in used_rows:
+                    unread = padded_elements(want.shape, used_rows[at.marker], at.axis, batch_axis or 0)
+                row[name] = compare_parts(kind, want, got, list(used_rows.values()), batch_axis, unread)
             else:
                 row[name] = compare(metric, want, got, self._options)
             if name in self._custom and row[name] is not BROKEN:

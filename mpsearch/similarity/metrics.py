@@ -16,8 +16,12 @@ from mpsearch.system.user_code import function_of
 
 AUTO = "auto"
 """The default: relative L2 error, taken as suits each output. Where nothing is known of an output, it is `l2`."""
+UNPADDED = "unpadded"
+"""The same, but results at padded positions need only be finite."""
+AUTOMATIC = (AUTO, UNPADDED)
 DEFAULT_FLOORS = {
     AUTO: 0.99,
+    UNPADDED: 0.99,
     "l2": 0.99,
     "cosine": 0.999975,  # what a relative L2 error of 0.01 scores
     "euclidean": 0.9,

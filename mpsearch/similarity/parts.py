@@ -45,16 +45,22 @@ def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:
 
 
 def compare_parts(
-    kind: OutputKind, reference: Array, actual: Array, used_rows: Sequence[Array] = (), batch_axis: int | None = None
+    kind: OutputKind,
+    reference: Array,
+    actual: Array,
+    used_rows: Sequence[Array] = (),
+    batch_axis: int | None = None,
+    unread: Array | None = None,
 ) -> Comparison:
     """Compares two arrays, which must have one shape and at least one element.
 
     `used_rows` marks the positions of the inputs that are not padding. Padding must not thin out their error.
-    Nor may the other rows along `batch_axis` thin out that of one.
+    Nor may the other rows along `batch_axis` thin out that of one. `unread` elements need only be finite, or fillers.
     """
-    paddings = [] if kind.ranking else list(_paddings(reference.shape, used_rows))
+    guessed = [] if kind.ranking else _paddings(reference.shape, used_rows, batch_axis)
+    views = [np.zeros((), bool), *guessed] if unread is None else [unread]
     if kind.kind == "labels":
-        return _compare_labels(kind, reference, actual, paddings)
+        return _compare_labels(kind, reference, actual, views)
     want, got = np.asarray(reference, float), np.asarray(actual, float)
     filled, errors = find_fillers(want, kind.fillers), [0.0]
     if filled.any():
@@ -65,23 +71,28 @@ def compare_parts(
         return BROKEN
     difference = got - want
     batch_axis = batch_axis if batch_axis is not None and batch_axis < want.ndim else None
-    errors += _part_errors(kind, want, difference, filled, batch_axis, used_rows)
-    for padded in paddings:
-        used = np.where(padded, 0, want), np.where(padded, 0, difference)
-        errors += _part_errors(kind, *used, filled | padded, batch_axis, used_rows)
+    for padded in views:
+        used, wrong = (np.where(padded, 0, values) if padded.any() else values for values in (want, difference))
+        errors += _part_errors(kind, used, wrong, filled | padded, batch_axis, used_rows)
     error = min(max(errors), 1.0)
     return Comparison(1 - error, error**2)
 
 
-def _paddings(shape: tuple[int, ...], used_rows: Sequence[Array]) -> Iterator[Array]:
-    """Marks an output's padded elements, for each input whose rows and positions it has."""
+def padded_elements(shape: tuple[int, ...], used: Array, axis: int, batch_axis: int) -> Array | None:
+    """Marks an output's padded elements. Returns None unless it has the rows and the positions of `used`."""
+    rows, size = used.shape
+    if shape[axis : axis + 1] != (size,) or (rows > 1 and (axis == batch_axis or shape[batch_axis:][:1] != (rows,))):
+        return None
+    aligned = [size if at == axis else rows if at == batch_axis else 1 for at in range(len(shape))]
+    return np.broadcast_to(~(used if batch_axis < axis else used.T).reshape(aligned), shape)
+
+
+def _paddings(shape: tuple[int, ...], used_rows: Sequence[Array], batch_axis: int | None) -> Iterator[Array]:
+    """Takes the first axis that fits each input for its positions. A wrong guess only makes the metric stricter."""
     for used in used_rows:
-        rows, size = used.shape
-        first = int(rows > 1)
-        if size in shape[first:] and rows in (1, shape[0]):
-            aligned = [rows] + [1] * (len(shape) - 1)
-            aligned[shape.index(size, first)] = size
-            yield np.broadcast_to(~used.reshape(aligned), shape)
+        fitting = (padded_elements(shape, used, axis, batch_axis or 0) for axis in range(len(shape)))
+        if (padded := next((item for item in fitting if item is not None), None)) is not None:
+            yield padded
 
 
 def _part_errors(
@@ -140,9 +151,9 @@ def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: f
     return relative_l2(want[ordinary], got[ordinary])
 
 
-def _compare_labels(kind: OutputKind, reference: Array, actual: Array, paddings: Sequence[Array]) -> Comparison:
+def _compare_labels(kind: OutputKind, reference: Array, actual: Array, left_out: Sequence[Array]) -> Comparison:
     equal = np.asarray(reference == actual)
     counted = ~(equal & find_fillers(reference, kind.fillers)) if kind.fillers else np.ones_like(equal)
-    views = [equal[where] for where in (counted, *(counted & ~padded for padded in paddings))]
+    views = [equal[counted & ~padded] for padded in left_out]
     share = min(float(view.mean()) if view.size else 1.0 for view in views)
     return Comparison(share, (1 - share) ** 2, max(min(view.size for view in views), 1))

@@ -14,7 +14,13 @@ from mpsearch.model.load import load_model
 from mpsearch.records.manifest import Scale
 from mpsearch.records.measurement import Choice, find_origin
 from mpsearch.records.study import CLAMPED_WITH_ROOM, RESCALED, TF32_OFF, Request, Rescaling
-from mpsearch.search.advice import advice_on_floor, advice_on_fp16_io, advice_to_rescale, judgement_of_list
+from mpsearch.search.advice import (
+    advice_on_floor,
+    advice_on_fp16_io,
+    advice_on_padding,
+    advice_to_rescale,
+    judgement_of_list,
+)
 from mpsearch.search.meters import open_meters
 from mpsearch.search.setup import Inputs, Setup
 from mpsearch.search.stages import Search
@@ -144,6 +150,7 @@ class Workspace:
                 *judgement_of_list(setup, choice, winner.results.points),
                 *(() if inputs.options.rescale else advice_to_rescale(setup, choice, reasons, deadline)),
                 *advice_on_fp16_io(setup, choice, reasons),
+                *advice_on_padding(setup, choice, study.findings(setup.problem.move.target), deadline),
             ]
             # The advice knows only the search's samples, so it would be wrong where others have ruled out 8 bits.
             checked = {choice.point.trial, *winner.results.checks.on_calibration, *winner.results.checks.rare_errors}
