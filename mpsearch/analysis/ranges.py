@@ -5,7 +5,7 @@ the format with the rest of the model in FP32, where no other fault can hide it 
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -21,6 +21,10 @@ from mpsearch.system.progress import Progress
 
 _HARMLESS_NOISE = 1e-5
 _HARMLESS_LOAD = 0.5
+_GROSS_NOISE = 0.25
+"""Rounding alone does not give an error of a half."""
+_BY_CHANCE = 4.0
+"""Two ways to round the same values differ by up to this factor in noise."""
 _MOST_SAMPLES = 3
 
 
@@ -94,9 +98,11 @@ class RangeSuspects:
             return False
         scorer, assignment = self.screen.scorer, self.problem.move.alone(self.problem.legal(freed))
 
-        def harmless_on(samples: Iterable[int]) -> bool:
+        def harmless_on(samples: Sequence[int]) -> bool:
             scores = scorer.on(assignment, samples, scorer.headroom, tf32=False)
-            return scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD
+            if scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD:
+                return True
+            return scores.noise < _GROSS_NOISE and scores.noise <= _BY_CHANCE * self._noise_of_inputs(freed, samples)
 
         named = Counter(self.worst_samples[name] for name in tensors if name in self.worst_samples)
         worst = [index for index, _ in named.most_common()] or scorer.reference.peak_samples(tensors)
@@ -107,6 +113,17 @@ class RangeSuspects:
         if harmless:
             self.tensors = staying
         return harmless
+
+    def _noise_of_inputs(self, nodes: Mask, samples: Sequence[int]) -> float:
+        """Moves only the nodes before these that are in range. As much noise there shows a fault of rounding."""
+        problem = self.problem
+        reads = (name for position in np.flatnonzero(nodes) for name in problem.model.nodes[position].reads)
+        before = problem.model.mask(
+            problem.model.writer[name].position for name in reads if name in problem.model.writer
+        )
+        assignment = problem.move.alone(problem.legal(before & self.in_range()))
+        noise = self.screen.scorer.on(assignment, samples, tf32=False).noise
+        return noise if noise < _GROSS_NOISE else 0.0
 
     def _explain(self, cluster: list[str]) -> Fault:
         reference, headroom = self.screen.scorer.reference, self.screen.scorer.headroom

@@ -78,6 +78,17 @@ def test_a_mask_stays_fp32_where_room_is_not_enough():
     np.testing.assert_allclose(with_no_token_visible("out/mixed.onnx"), 48, rtol=0.01)
 
 
+def test_a_mask_is_not_blamed_for_the_rounding_of_its_scores():
+    """Two attentions share the mask. Only the second has large scores, which FP16 rounds to quarters."""
+    ending = "Identity(c) big = Add(s, lift) [lifted] a2 = Add(big, bias) p2 = Softmax(a2) z = MatMul(p2, e)"
+    text = ATTENTION.format(more="", ending=ending).replace("8] y)", "8] y, float[b,t,8] z)")
+    model = save(parse(text, table=normal(50, 8) / 2, lift=np.float32(300)))
+    data = [{"ids": ids, "mask": np.ones_like(ids)} for ids in IDS]
+    result = mpsearch.optimize(model, data=data, backend="emulate", objective="fp16-share")
+    lifted = next(layer for layer in result.manifest.layers if layer.name == "lifted")
+    assert precision_of_mask(result) == "fp16" and lifted.precision == "fp32" and lifted.reason.startswith("rounding")
+
+
 def test_the_room_outlasts_rescaling():
     ending = "Mul(c, gain) [square] q = Mul(y, y) z = Sqrt(q)"
     text = ATTENTION.format(more="", ending=ending).replace("8] y)", "8] z)")
