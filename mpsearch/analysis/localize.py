@@ -256,6 +256,18 @@ class Localizer:
         reached = descend(self._attempt, self._best, fastest, problem.groups, weight, halvings, worthwhile)
         self._attempt(self._trimmed(reached))
         self._learned.refit()
+        if not self._move.quantizes:
+            self._drop_islands(fastest)
+
+    def _drop_islands(self, fastest: Mask) -> None:
+        """Moves the FP32 nodes that spare no rounding, such as a Reshape between two narrow nodes."""
+        problem, noise, best = self._problem, self._learned.noise, self._best
+        parts = map(problem.model.mask, connected_parts(problem.model, fastest & ~best))
+        before = noise.predict(best)
+        if islands := [part for part in parts if noise.predict(best | part) <= before]:
+            moved = np.any([best, *islands], axis=0)
+            if problem.cost.total(moved) <= problem.cost.total(best) and self._attempt(moved):
+                self._best = moved
 
     def _work_back(self, worthwhile: float, most_steps: int) -> None:
         """Takes the noisiest nodes out of attempts that only just failed, as long as that promises a faster answer."""
