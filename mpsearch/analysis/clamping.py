@@ -4,42 +4,85 @@ An attention mask of -65504 has no room left: adding a score of -16 makes it inf
 row is masked, and Softmax divides 0 by 0. A mask that is a little less extreme mends this, and needs no FP32.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from mpsearch.analysis.reference import Reference
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
 from mpsearch.model.graph import Model
+from mpsearch.model.kinds import KEEPS_VALUES
 from mpsearch.model.magnitudes import peak
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FORMATS, FP16
+from mpsearch.records.options import Options
 from mpsearch.similarity.comparer import Comparer
 
 _WITH_ROOM = 49152.0
 """FP16 still moves in steps of 32 here, so the mask swallows the scores as 65504 does, and as FP32's own mask does."""
+_SELECTS = KEEPS_VALUES | {"Concat", "Gather", "Slice", "Tile", "Trilu", "Where"}
 
 
-def clamp_with_room(model: Model, reference: Reference, comparer: Comparer, custom_ops: Sequence[Path]) -> float | None:
+def clamp_with_room(model: Model, reference: Reference, comparer: Comparer, options: Options) -> float | None:
     """Returns a value below FP16's largest only if that keeps a padded sample finite which otherwise is not."""
-    tops = (peak(model.constants[name]) for name in model.out_of_range(FP16))
-    large = [top for top in tops if top > FORMATS[FP16].largest]
     padded = [index for index, variant in reference.variants.items() if variant.kind in ("padding", "empty row")]
-    masked = [name for name, top in reference.peaks.items() if large and 2 * top.magnitude > min(large)]
+    masked = masked_tensors(model, reference)
     # Only the nodes that the mask passes through are tried, so that no other fault can hide this one.
     assignment = Assignment.of(model.mask(position for name in masked for position in model.touching.get(name, ())))
     if not padded or not assignment.precisions:
         return None
 
     def not_finite(clamp_to: float | None, indices: Sequence[int]) -> list[int]:
-        run = Emulator(replace(model, clamp_to=clamp_to), Kernels(), custom_ops, on_demand=True).runner(assignment)
-        rows = {index: comparer.finite_row(reference.outputs[index], reference.call(run, index)) for index in indices}
-        return [index for index, row in rows.items() if not all(item.similarity for item in row.values())]
+        clamped = replace(model, clamp_to=clamp_to)
+        at_risk = set(masked) - with_room(clamped, reference, comparer, options.headroom)
+        emulator, failing = Emulator(clamped, Kernels(), options.custom_ops, {FP16: at_risk}, on_demand=True), []
+        for index in indices:
+            stresses = comparer.skips_padding and reference.variants[index].kind == "padding"
+            actual = reference.call(emulator.runner(assignment, options.headroom if stresses else 1.0), index)
+            if not all(item.similarity for item in comparer.finite_row(reference.outputs[index], actual).values()):
+                failing.append(index)
+        return failing
 
     with suppress(CandidateError):
         if (failing := not_finite(None, padded)) and not not_finite(_WITH_ROOM, failing):
             return _WITH_ROOM
     return None
+
+
+def masked_tensors(model: Model, reference: Reference) -> list[str]:
+    """Returns the activations that are about as large as a constant above FP16's range."""
+    least = min((peak(model.constants[name]) for name in _too_large(model)), default=math.inf)
+    return [name for name, top in reference.peaks.items() if 2 * top.magnitude > least]
+
+
+def with_room(model: Model, reference: Reference, comparer: Comparer, headroom: float) -> set[str]:
+    """Returns the tensors that need no headroom test: they hold the clamped mask, and scores that fit beside it.
+
+    That test makes the mask infinite, and so finds the queries that see no token, as in causal attention with padding
+    on the left. FP16 gets their results wrong once the scores grow, so it is skipped only if those are not read.
+    """
+    if not (model.clamp_to and comparer.skips_padding):
+        return set()
+    limit = FORMATS[FP16].largest
+    beside = {name: peak(model.constants[name][abs(model.constants[name]) <= limit]) for name in _too_large(model)}
+
+    def top(name: str) -> float:
+        if name in model.constants:
+            return peak(model.constants[name])
+        return reference.peaks[name].magnitude if name in reference.peaks else math.inf
+
+    for node in model.nodes:
+        if masks := [beside[name] for name in node.reads if name in beside]:
+            others = [top(name) for name in node.reads if name not in beside and model.is_float(name)]
+            if node.op_type in _SELECTS or (node.op_type == "Mul" and others == [1]):
+                beside |= dict.fromkeys(node.writes, max(masks + others))
+            elif node.op_type == "Add" and others:
+                beside |= dict.fromkeys(node.writes, sum(masks + others))
+    return {name for name, scores in beside.items() if scores * headroom < limit - model.clamp_to}
+
+
+def _too_large(model: Model) -> list[str]:
+    return [name for name in model.out_of_range(FP16) if peak(model.constants[name]) > FORMATS[FP16].largest]

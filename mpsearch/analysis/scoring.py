@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 
 from mpsearch.analysis.accumulators import sums_to_watch
+from mpsearch.analysis.clamping import with_room
 from mpsearch.analysis.reference import Peak, Reference, Run, with_variant
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.isolation.parent import ChildLostError
@@ -122,6 +123,7 @@ class EmulatedScorer:
         self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in FLOATS[1:]}
         self.watched = sums_to_watch(model, references, self.headroom)
         stressed = {key: set(names) for key, names in self.stressed.items()}
+        stressed[FP16] -= with_room(model, self.reference, comparer, self.headroom)
         sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if sum(sizes) < _SMALL_TENSOR * len(sizes) else 1
         # Each run says whether it has TF32.
@@ -276,6 +278,9 @@ def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores
         return scores
     unknown |= not reference.peaks.keys() >= set(at_risk)
     hardest = hardest_samples(scores) if clips else []
+    if at_risk:
+        # A mask has the same peak on every sample, but its overflow matters only where padding hides all from a query.
+        hardest += [index for index, variant in reference.variants.items() if variant.kind == "padding"]
     samples = range(len(reference.samples)) if unknown else {*reference.peak_samples(at_risk), *sums, *hardest}
     return scores.at_most(scorer.on(assignment, samples, scorer.headroom).lowest)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mpsearch.analysis.clamping import masked_tensors
 from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.analysis.problem import Problem
@@ -38,7 +39,7 @@ _OF_SPEED = (Cause.CASTS_COST_MORE, Cause.NO_GAIN, Cause.NOT_CHOSEN)
 _NOTABLE_GAIN = 0.01
 _GAIN_FOR_NEW_TYPES = 0.05
 """The caller must change too, so FP16 inputs and outputs are suggested only for this much."""
-_GAIN_FOR_LESS_CHECKING = 0.05
+_GAIN_FOR_UNPADDED = 0.05
 """Leaving out padded positions weakens the promise, so it is suggested only for this much."""
 _MOSTLY = 2.0
 """And only if they raise the error by this factor."""
@@ -117,18 +118,21 @@ def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
 
 
 def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline: Deadline) -> Iterator[str]:
-    """Emulates the fastest assignment, and scores it with and without the padded positions."""
+    """Emulates the fastest assignment, with its mask in FP16 too, and scores it with and without padded positions."""
     problem, comparer, screen = setup.problem, setup.comparer, setup.screen
     padded = [name for name, kind in comparer.kinds.items() if kind.positions and comparer.metrics[name] == AUTO]
-    if not (padded and screen and findings) or choice.target_status == "met" or comparer.task:
+    if not (padded and screen and findings) or problem.move.quantizes or comparer.task or choice.target_status == "met":
         return
-    gain = _gain(problem, *map(problem.prices.total, (choice.point.assignment, findings.fastest)))
-    if gain < _GAIN_FOR_LESS_CHECKING:
+    model, problem = problem.model, problem.widening(findings.fastest.wide)
+    masked = model.mask(at for name in masked_tensors(model, setup.reference) for at in model.touching.get(name, ()))
+    allowed = problem.legal(problem.move.moved(findings.in_range) | masked)
+    fastest = problem.move.apply(cheapest(problem.cost, allowed, problem.forced))
+    if (gain := _gain(problem, *map(problem.prices.total, (choice.point.assignment, fastest)))) < _GAIN_FOR_UNPADDED:
         return
     with suppress(OutOfTimeError):
         deadline.check()
         scorers = screen.scorer, screen.scorer.judged_by(comparer.unpadded())
-        whole, used = (scorer.on(findings.fastest, range(len(setup.reference.samples))) for scorer in scorers)
+        whole, used = (scorer.on(fastest, range(len(setup.reference.samples))) for scorer in scorers)
         if problem.goals.load(whole) > max(1, _MOSTLY * problem.goals.load(used)):
             before, after = (min(scores.lowest.values()) for scores in (whole, used))
             yield (

@@ -244,7 +244,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
     if model.scales:
         require_same_at_raised_opset(model, reference, options)
     if FP16 in options.precisions:
-        model = replace(model, clamp_to=clamp_with_room(model, seen.reference, seen.comparer, options.custom_ops))
+        model = replace(model, clamp_to=clamp_with_room(model, seen.reference, seen.comparer, options))
     return Survey(
         replace(inputs, model=model).with_build(clamp_to=model.clamp_to),
         seen,

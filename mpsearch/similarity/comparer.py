@@ -114,6 +114,11 @@ class Comparer:
         """The outputs that have the default metric, with or without their padding."""
         return [name for name, metric in self.metrics.items() if metric in AUTOMATIC]
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether some output has padded positions, and no output's are judged."""
+        return any(kind.positions for kind in self.kinds.values()) and set(self.metrics.values()) == {UNPADDED}
+
     def knowing(self, kinds: Mapping[str, OutputKind]) -> Self:
         """A copy whose default metric knows what the outputs are."""
         informed = copy.copy(self)

@@ -1,13 +1,18 @@
 """An attention mask stays in FP16 where a row that is all padding allows it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 import mpsearch
+from mpsearch.analysis.clamping import with_room
+from mpsearch.analysis.reference import Peak
+from mpsearch.model.load import load_model
 from tests.graphs import normal, parse, run_reference, save
 
 ATTENTION = """g (int64[b,t] ids, int64[b,t] mask{more}) => (float[b,t,8] y)
@@ -87,6 +92,41 @@ def test_a_mask_is_not_blamed_for_the_rounding_of_its_scores():
     result = mpsearch.optimize(model, data=data, backend="emulate", objective="fp16-share")
     lifted = next(layer for layer in result.manifest.layers if layer.name == "lifted")
     assert precision_of_mask(result) == "fp16" and lifted.precision == "fp32" and lifted.reason.startswith("rounding")
+
+
+CAUSAL = ATTENTION.replace("hidden = Sub(one, u)", "seen = Mul(u, earlier) hidden = Sub(one, seen)")
+
+
+def search_causal(score, **options):
+    """With padding on the left, the first queries see no token. The pad token has scores like any other."""
+    table = np.float32(score / 8) ** 0.5 + normal(50, 8) / 5
+    text = CAUSAL.format(more="", ending="Add(c, e)").replace("n = Neg(e)", "n = Identity(e)")
+    model = save(parse(text, table=table, earlier=np.tri(12, dtype="f")))
+    data = [{"ids": ids, "mask": np.ones_like(ids)} for ids in IDS]
+    return table, mpsearch.optimize(model, data=data, backend="emulate", objective="fp16-share", out="out", **options)
+
+
+def test_the_headroom_test_of_a_mask_meets_queries_that_see_no_token():
+    """An FP16 mask passes these samples, and gives NaN on any whose scores are below -16."""
+    assert precision_of_mask(search_causal(20)[1]) == "fp32"
+
+
+def test_causal_attention_is_fp16_once_the_queries_that_see_no_token_are_not_read():
+    table, result = search_causal(20, metric="unpadded")
+    assert precision_of_mask(result) == "fp16" and result.manifest.build.clamp_to == 49152
+    sample = {"ids": IDS[0], "mask": (np.arange(12) >= [[0], [11]]).astype(np.int64)}
+    actual = run_reference(onnx.load("out/mixed.onnx"), sample)["y"]
+    assert np.isfinite(actual).all()
+    np.testing.assert_allclose(actual[1, 11], 2 * table[IDS[0][1, 11]], rtol=0.002)
+
+
+@pytest.mark.parametrize(("score", "has_room"), [(8000, True), (8400, False)])
+def test_the_scores_beside_a_mask_keep_their_headroom(score, has_room):
+    model = load_model(save(parse(ATTENTION.format(more="", ending="Identity(c)"), table=normal(50, 8))))
+    peaks = {name: Peak(top, 0, top) for name, top in {"hidden": 1, "s": score}.items()}
+    reference, comparer = SimpleNamespace(peaks=peaks), SimpleNamespace(skips_padding=True)
+    spared = with_room(replace(model, clamp_to=49152), reference, comparer, headroom=2)
+    assert spared == {"low", "bias", *["a"] * has_room}
 
 
 def test_the_room_outlasts_rescaling():
