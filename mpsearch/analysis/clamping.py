@@ -12,12 +12,13 @@ from dataclasses import replace
 from mpsearch.analysis.reference import Reference
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
+from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model
-from mpsearch.model.kinds import KEEPS_VALUES
+from mpsearch.model.kinds import KEEPS_VALUES, Kind
 from mpsearch.model.magnitudes import peak
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.formats import FORMATS, FP16
+from mpsearch.records.formats import FORMATS, FP16, Mask
 from mpsearch.records.options import Options
 from mpsearch.similarity.comparer import Comparer
 
@@ -56,6 +57,14 @@ def masked_tensors(model: Model, reference: Reference) -> list[str]:
     """Returns the activations that are about as large as a constant above FP16's range."""
     least = min((peak(model.constants[name]) for name in _too_large(model)), default=math.inf)
     return [name for name, top in reference.peaks.items() if 2 * top.magnitude > least]
+
+
+def mask_makers(model: Model, reference: Reference) -> Mask:
+    """Marks the nodes that make a mask, up to where it meets the scores."""
+    products = (name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes)
+    scored = reachable(products, reversed_links(value_sources(model)))
+    made = (name for name in masked_tensors(model, reference) if name in model.writer and name not in scored)
+    return model.mask(model.writer[name].position for name in made)
 
 
 def with_room(model: Model, reference: Reference, comparer: Comparer, headroom: float) -> set[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpsearch.analysis.accumulators import fewest_wide, overflow_reasons, widenings
 from mpsearch.analysis.bisection import descend
+from mpsearch.analysis.clamping import mask_makers
 from mpsearch.analysis.groups import connected_parts
 from mpsearch.analysis.knapsack import Knapsack
 from mpsearch.analysis.near_misses import retreats
@@ -98,7 +99,7 @@ class Localizer:
                 experiments = self._budget(seconds=30, runs_each=3, least=8, most=64)
                 self._progress.stage("Suspects of range", experiments + 3)
                 suspects.prove(experiments)
-            allowed = suspects.in_range()
+            self._keep_clamping(allowed := suspects.in_range())
             if not self._attempt(self._trimmed(allowed)):
                 self._widen(self._may_widen)
             easy = self._attempt(self._trimmed(allowed)) & self._attempt(allowed, keep=False)
@@ -154,6 +155,7 @@ class Localizer:
         self._learned.noise = replace(self._learned.noise, site_noise=earlier.site_noise)
         in_range, complete = self._move.moved(earlier.in_range), False
         self._widen(self._given.model.mask(self._overflows))
+        self._keep_clamping(in_range)
         with suppress(OutOfTimeError):
             if not self._attempt(self._move.moved(earlier.fastest)):
                 self._widen(self._may_widen)
@@ -172,6 +174,14 @@ class Localizer:
             self._problem = problem
             self._learned = replace(self._learned, problem=problem, observations=[])
             self._attempts, self._best = [], problem.forced
+
+    def _keep_clamping(self, in_range: Mask) -> None:
+        """Moves a mask that needs its room in every experiment. Made in FP32, it would be infinite for its readers."""
+        model = self._given.model
+        if model.clamp_to and self._move.target is FP16:
+            pinned = self._given.pinned_fp16 | (mask_makers(model, self._scorer.reference) & in_range)
+            self._given, self._problem = (replace(item, pinned_fp16=pinned) for item in (self._given, self._problem))
+            self._learned = replace(self._learned, problem=self._problem)
 
     def _narrow(self) -> None:
         """Leaves wide only the accumulators that the answer needs."""

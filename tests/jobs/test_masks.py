@@ -12,6 +12,7 @@ import pytest
 import mpsearch
 from mpsearch.analysis.clamping import with_room
 from mpsearch.analysis.reference import Peak
+from mpsearch.analysis.sensitivity import Sensitivity
 from mpsearch.model.load import load_model
 from tests.graphs import normal, parse, run_reference, save
 
@@ -118,6 +119,18 @@ def test_causal_attention_is_fp16_once_the_queries_that_see_no_token_are_not_rea
     actual = run_reference(onnx.load("out/mixed.onnx"), sample)["y"]
     assert np.isfinite(actual).all()
     np.testing.assert_allclose(actual[1, 11], 2 * table[IDS[0][1, 11]], rtol=0.002)
+
+
+def test_a_probe_does_not_cut_a_mask_off_from_its_clamp(monkeypatch):
+    """A later fault starts a bisection, in which an FP32 mask would give its FP16 reader an infinity."""
+    noises, observe = [], Sensitivity.observe
+    monkeypatch.setattr(Sensitivity, "observe", lambda *given: (noises.append(given[2]), observe(*given)))
+    ending = "Add(c, e) [up] raised = Add(y, offset) [down] z = Sub(raised, offset)"
+    text = CAUSAL.format(more="", ending=ending).replace("8] y)", "8] z)")
+    model = save(parse(text, table=normal(50, 8), earlier=np.tri(12, dtype="f"), offset=np.float32(200)))
+    data = [{"ids": ids, "mask": (np.arange(12) >= [[0], [4]]).astype(np.int64)} for ids in IDS]
+    result = mpsearch.optimize(model, data=data, backend="emulate", objective="fp16-share", metric="unpadded", trials=3)
+    assert precision_of_mask(result) == "fp16" and len(noises) > 8 and max(noises) < 0.01
 
 
 @pytest.mark.parametrize(("score", "has_room"), [(8000, True), (8400, False)])
