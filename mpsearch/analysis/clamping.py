@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.reference import Reference
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
@@ -59,12 +60,19 @@ def masked_tensors(model: Model, reference: Reference) -> list[str]:
     return [name for name, top in reference.peaks.items() if 2 * top.magnitude > least]
 
 
-def mask_makers(model: Model, reference: Reference) -> Mask:
-    """Marks the nodes that make a mask, up to where it meets the scores."""
+def keeping_the_clamp(problem: Problem, reference: Reference, in_range: Mask) -> Problem:
+    """Pins the nodes that make a mask which needs its room, up to where it meets the scores.
+
+    Made in FP32, it would be infinite for its FP16 readers, and they would be blamed for that.
+    """
+    model = problem.model
+    if not model.clamp_to or problem.move.target is not FP16:
+        return problem
     products = (name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes)
     scored = reachable(products, reversed_links(value_sources(model)))
     made = (name for name in masked_tensors(model, reference) if name in model.writer and name not in scored)
-    return model.mask(model.writer[name].position for name in made)
+    makers = model.mask(model.writer[name].position for name in made)
+    return replace(problem, pinned_fp16=problem.pinned_fp16 | (makers & in_range))
 
 
 def with_room(model: Model, reference: Reference, comparer: Comparer, headroom: float) -> set[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpsearch.analysis.accumulators import fewest_wide, overflow_reasons, widenings
 from mpsearch.analysis.bisection import descend
-from mpsearch.analysis.clamping import mask_makers
+from mpsearch.analysis.clamping import keeping_the_clamp
 from mpsearch.analysis.groups import connected_parts
 from mpsearch.analysis.knapsack import Knapsack
 from mpsearch.analysis.near_misses import retreats
@@ -176,12 +176,9 @@ class Localizer:
             self._attempts, self._best = [], problem.forced
 
     def _keep_clamping(self, in_range: Mask) -> None:
-        """Moves a mask that needs its room in every experiment. Made in FP32, it would be infinite for its readers."""
-        model = self._given.model
-        if model.clamp_to and self._move.target is FP16:
-            pinned = self._given.pinned_fp16 | (mask_makers(model, self._scorer.reference) & in_range)
-            self._given, self._problem = (replace(item, pinned_fp16=pinned) for item in (self._given, self._problem))
-            self._learned = replace(self._learned, problem=self._problem)
+        self._given = keeping_the_clamp(self._given, self._scorer.reference, in_range)
+        self._problem = keeping_the_clamp(self._problem, self._scorer.reference, in_range)
+        self._learned = replace(self._learned, problem=self._problem)
 
     def _narrow(self) -> None:
         """Leaves wide only the accumulators that the answer needs."""

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
+from mpsearch.analysis.clamping import keeping_the_clamp
 from mpsearch.analysis.localize import Localizer, without_emulation
 from mpsearch.analysis.noise import allowed_noise
 from mpsearch.analysis.problem import Problem
@@ -174,6 +175,7 @@ class Search:
         return findings
 
     def _run_trials(self, problem: Problem, findings: Findings, budget: range) -> None:
+        problem = keeping_the_clamp(problem, self.setup.reference, problem.move.moved(findings.in_range))
         if self._policy.answer_is_free:
             self._loop.ensure(
                 self.meters[0], Space(problem, findings.faults).candidate(findings.answer, "bisection"), budget.stop
