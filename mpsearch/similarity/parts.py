@@ -15,6 +15,8 @@ _CHANCE = 1e-3
 """One row in so many has its error by chance alone, where all elements have the same noise."""
 _MOST_BY_CHANCE = 4.0
 """Chance gives no larger factor even in a row of one element, since no error is divided by less than a usual one."""
+_SMALL_BY_CHANCE = 2.0
+"""Where a row's elements move together, chance makes some rows this much smaller, with the usual noise."""
 _LEAST_LEVELS = 64
 """Rounded numbers are judged as if they were at least this large, so that one level in a dark image is small."""
 _ENDLESS = 1e8
@@ -116,6 +118,7 @@ def _part_errors(
         errors[1:] /= _by_chance(squares[2, is_read])
         usual = part.typical * roots
         scales = np.maximum(np.where(norms < ALL_BUT_ZERO * usual, usual, norms), part.least_norm)
+        scales[1:] = np.maximum(scales, np.minimum(usual, _SMALL_BY_CHANCE * norms))[1:]
         scales = np.maximum(scales, _LEAST_LEVELS * roots * (kind.kind == "levels"))
         yield float((errors / np.where(scales, scales, 1)).max())
 

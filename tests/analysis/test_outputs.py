@@ -158,8 +158,16 @@ def test_padding_is_found_along_a_later_axis_and_in_labels():
 def test_the_other_rows_of_a_batch_do_not_thin_out_the_error_of_one():
     quiet_row = np.where(np.arange(64) == 5, 0.05, 1)[:, None]
     arrays = [normal(64, 10_000, seed=seed) * np.roll(quiet_row, seed) for seed in range(4)]
-    assert passing_through(arrays)(scale(5, 1.1)) == pytest.approx(1 - 0.1 / 1.031, abs=1e-4)
+    assert passing_through(arrays)(scale(5, 1.1)) == pytest.approx(1 - 0.1 / 2 / 1.031, abs=1e-4)
+    assert passing_through(arrays)(scale(9, 1.1)) == pytest.approx(1 - 0.1 / 1.031, abs=1e-3)
     assert passing_through(arrays, metric="l2")(scale(5, 1.1)) > 0.999
+
+
+def test_even_noise_counts_as_on_the_whole_where_rows_differ_in_size_by_chance():
+    values = normal(200, 1000) * np.linspace(0.5, 1.4, 200, dtype="f")[:, None]
+    noise = normal(200, 1000, seed=1) / 100
+    error = 1 - passing_through([values])(lambda found: np.add(found, noise, out=found))
+    assert error == pytest.approx(np.linalg.norm(noise) / np.linalg.norm(values), rel=0.01)
 
 
 @pytest.mark.parametrize("width", [1, 2, 10, 100])
