@@ -8,6 +8,7 @@ tensor_cores  single products on a GPU, beside the cost model and the emulator; 
 rescaling the search with and without --rescale, and its winners on lavapipe
 quantization  INT8 and FP8, beside ModelOpt's quantize and NNCF's accuracy control
 texts     the default winners for text on hundreds of further sentences, and on very short ones
+padding   batches of padded text, with the default metric and with unpadded
 examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
 timings   the cost model against a CSV file of TensorRT latencies: give its path in place of a model
 splits    wav2vec2 on short clips, with three splits of its samples
@@ -34,6 +35,7 @@ JOBS = (
     "rescaling",
     "quantization",
     "texts",
+    "padding",
     "examples",
     "timings",
     "splits",
@@ -60,7 +62,7 @@ if unknown := set(arguments.names) - known:
 if arguments.job == "export":
     for name in arguments.names or NAMES:
         print(exported(name))
-elif arguments.job in ("peers", "emulation", "gpu", "rescaling", "quantization", "texts", "examples"):
+elif arguments.job in ("peers", "emulation", "gpu", "rescaling", "quantization", "texts", "padding", "examples"):
     job.main(arguments.names)
 else:
     job.main()

@@ -9,13 +9,10 @@ import onnx
 from emulation import worst_error
 from environments import ROOT, RUNS, exported, mpsearch, peer, timed
 from scoring import Scorer, element_types, round_honestly, run_all
+from winners import emulated
 
 from mpsearch import Manifest
-from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.onnxruntime.cpu import PlainSession
-from mpsearch.cost.kernels import KERNELS
-from mpsearch.export.manifest import load_matching
-from mpsearch.model.layers import from_layers
 from mpsearch.model.load import load_model
 from tests.graphs import samples_in
 
@@ -70,10 +67,7 @@ def print_further(name: str) -> None:
     folder = exported(name)
     model, further = load_model(folder / "model.onnx"), samples_in(folder / "further")
     unseen, exact = samples_in(folder / "heldout") + further, PlainSession(model).run
-    runs = []
-    for manifest in (Manifest.load(RUNS / name / item / "manifest.json") for item in FORMATS[name]):
-        scaled = load_matching(manifest, folder / "model.onnx", False)[0]
-        runs.append(Emulator(scaled, KERNELS["tensorrt"]).runner(from_layers(scaled, manifest.layers)))
+    runs = [emulated(model.path, RUNS / name / item) for item in FORMATS[name]]
     print(
         f"\n| Inputs | Sentences |{''.join(f' {item}: median / worst | Below the floor |' for item in FORMATS[name])}"
     )

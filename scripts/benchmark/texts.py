@@ -4,14 +4,10 @@ import shutil
 
 import numpy as np
 from environments import ROOT, RUNS, exported, mpsearch, timed
+from winners import emulated, errors
 
-from mpsearch import Manifest
-from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.onnxruntime.cpu import PlainSession
-from mpsearch.cost.kernels import KERNELS
-from mpsearch.model.layers import from_layers
 from mpsearch.model.load import load_model
-from mpsearch.similarity.metrics import relative_l2
 from tests.graphs import samples_in
 
 MODELS = "minilm", "t5-small-encoder"
@@ -25,13 +21,6 @@ def as_row(sample: dict, length: int = WIDTH) -> dict:
     return {name: np.pad(values[:, kept], ((0, 0), (0, WIDTH - len(kept)))) for name, values in sample.items()}
 
 
-def errors(exact, run, sample: dict) -> tuple[float, float]:
-    """The error of the whole first output, and that of the positions that are not padding."""
-    want, got = (next(iter(outputs.values())).astype(float) for outputs in (exact(sample), run(sample)))
-    used = sample["attention_mask"] > 0
-    return relative_l2(want, got), relative_l2(want[used], got[used])
-
-
 def main(names: list[str]) -> None:
     print("| Model | Tokens at most | Texts | Median / worst | Below the floor | Without padded positions |")
     print("|---|--:|--:|--:|--:|--:|")
@@ -40,8 +29,7 @@ def main(names: list[str]) -> None:
         shutil.rmtree(out := RUNS / name / "texts", ignore_errors=True)
         flags = "--config", ROOT / "studies" / f"{name}.toml", "--no-build-check", "--out", out
         timed(mpsearch("optimize", *flags), out.with_suffix(".log"))
-        winner = from_layers(model, Manifest.load(out / "manifest.json").layers)
-        exact, run = PlainSession(model).run, Emulator(model, KERNELS["tensorrt"]).runner(winner)
+        exact, run = PlainSession(model).run, emulated(model.path, out)
         sentences = samples_in(more / "heldout") + samples_in(more / "further")
         for length in (WIDTH, 6, 4, 3):
             rows = {row["input_ids"].tobytes(): row for row in (as_row(sample, length) for sample in sentences)}
