@@ -31,15 +31,14 @@ _SELECTS = KEEPS_VALUES | {"Concat", "Gather", "Slice", "Tile", "Trilu", "Where"
 def clamp_with_room(model: Model, reference: Reference, comparer: Comparer, options: Options) -> float | None:
     """Returns a value below FP16's largest only if that keeps a padded sample finite which otherwise is not."""
     padded = [index for index, variant in reference.variants.items() if variant.kind in ("padding", "empty row")]
-    masked = masked_tensors(model, reference)
     # Only the nodes that the mask passes through are tried, so that no other fault can hide this one.
-    assignment = Assignment.of(model.mask(position for name in masked for position in model.touching.get(name, ())))
+    assignment = Assignment.of(masked_nodes(model, reference))
     if not padded or not assignment.precisions:
         return None
 
     def not_finite(clamp_to: float | None, indices: Sequence[int]) -> list[int]:
         clamped = replace(model, clamp_to=clamp_to)
-        at_risk = set(masked) - with_room(clamped, reference, comparer, options.headroom)
+        at_risk = set(_masked_tensors(model, reference)) - with_room(clamped, reference, comparer, options.headroom)
         emulator, failing = Emulator(clamped, Kernels(), options.custom_ops, {FP16: at_risk}, on_demand=True), []
         for index in indices:
             stresses = comparer.skips_padding and reference.variants[index].kind == "padding"
@@ -54,7 +53,12 @@ def clamp_with_room(model: Model, reference: Reference, comparer: Comparer, opti
     return None
 
 
-def masked_tensors(model: Model, reference: Reference) -> list[str]:
+def masked_nodes(model: Model, reference: Reference) -> Mask:
+    """Marks the nodes that a mask passes through."""
+    return model.mask(at for name in _masked_tensors(model, reference) for at in model.touching.get(name, ()))
+
+
+def _masked_tensors(model: Model, reference: Reference) -> list[str]:
     """Returns the activations that are about as large as a constant above FP16's range."""
     least = min((peak(model.constants[name]) for name in _too_large(model)), default=math.inf)
     return [name for name, top in reference.peaks.items() if 2 * top.magnitude > least]
@@ -70,7 +74,7 @@ def keeping_the_clamp(problem: Problem, reference: Reference, in_range: Mask) ->
         return problem
     products = (name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes)
     scored = reachable(products, reversed_links(value_sources(model)))
-    made = (name for name in masked_tensors(model, reference) if name in model.writer and name not in scored)
+    made = (name for name in _masked_tensors(model, reference) if name in model.writer and name not in scored)
     makers = model.mask(model.writer[name].position for name in made)
     return replace(problem, pinned_fp16=problem.pinned_fp16 | (makers & in_range))
 

@@ -1,24 +1,23 @@
 """Finds which outputs have a result for each position that a mask or a length may pad."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
+from mpsearch.analysis.reference import Run
 from mpsearch.data.padding import LengthInput, MaskInput, Padding
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import Array
 from mpsearch.records.manifest import Positions
-from mpsearch.records.signature import Outputs, Sample
+from mpsearch.records.signature import Sample
 
 _LEAST_LENGTH = 4
 _SAME = 1e-4
 """A change of this share of an output's largest one may be FP32's rounding, or leak through a mask of -1e4."""
 
 
-def find_positions(
-    padding: Padding, run: Callable[[Sample], Outputs], samples: Sequence[Sample], names: Sequence[str]
-) -> dict[str, Positions]:
+def find_positions(padding: Padding, run: Run, samples: Sequence[Sample], names: Sequence[str]) -> dict[str, Positions]:
     """Pads some positions, and changes what the inputs hold there. An output must change there, and nowhere else.
 
     Sizes alone would not do: a pooled embedding may be as wide as its text is long, and so may an answer.

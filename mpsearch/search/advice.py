@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpsearch.analysis.clamping import masked_tensors
+from mpsearch.analysis.clamping import masked_nodes
 from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.noise import NoiseModel
 from mpsearch.analysis.problem import Problem
@@ -123,9 +123,8 @@ def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, d
     padded = [name for name, kind in comparer.kinds.items() if kind.positions and comparer.metrics[name] == AUTO]
     if not (padded and screen and findings) or problem.move.quantizes or comparer.task or choice.target_status == "met":
         return
-    model, problem = problem.model, problem.widening(findings.fastest.wide)
-    masked = model.mask(at for name in masked_tensors(model, setup.reference) for at in model.touching.get(name, ()))
-    allowed = problem.legal(problem.move.moved(findings.in_range) | masked)
+    problem = problem.widening(findings.fastest.wide)
+    allowed = problem.legal(problem.move.moved(findings.in_range) | masked_nodes(problem.model, setup.reference))
     fastest = problem.move.apply(cheapest(problem.cost, allowed, problem.forced))
     if (gain := _gain(problem, *map(problem.prices.total, (choice.point.assignment, fastest)))) < _GAIN_FOR_UNPADDED:
         return
