@@ -15,7 +15,7 @@ MODELS = "e5-small", "distilgpt2-prefill"
 
 
 def main(names: list[str]) -> None:
-    print("| Model | Metric | FP16 multiply-adds / activations | Estimated QPS | Error: whole | Used positions |")
+    print("| Model | Metric | FP16 multiply-adds / activations | Estimated QPS on an L4 | Error: whole | Used |")
     print("|---|---|--:|--:|--:|--:|")
     for name in names or MODELS:
         model = (folder := exported(name)) / "model.onnx"

@@ -90,7 +90,7 @@ def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fa
     assert not result.missed and layers_in(result) == {"second", "last"}
     assert result.front.set_index("chosen").loc[True, "origin"] == "calibration-check"
     assert worst_error("model.onnx", "out/mixed.onnx", "search") < 0.1
-    assert "On the calibration samples, trial 3 falls to 0.4" in result.verdict
+    assert "On the calibration samples, trial 3 falls to 0.40" in result.verdict
 
 
 def test_the_layers_that_were_chosen_again_are_timed_again_on_an_engine(stand_in):
