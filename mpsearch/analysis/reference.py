@@ -62,6 +62,8 @@ class Reference:
     """The calls that lead to each sample that has a fed-back state."""
     calls: dict[int, int] = field(default_factory=dict)
     """How many calls each of those loops makes."""
+    unread_padding: frozenset[int] = frozenset()
+    """The samples whose padded positions need only be finite."""
     _fp32_figures: dict[Task, Floats] = field(default_factory=dict, repr=False)
 
     @property
@@ -110,7 +112,7 @@ class Reference:
     def compare(self, comparer: Comparer, index: int, actual: Outputs) -> Row:
         if index in self.variants and self.variants[index].finite_only:
             return comparer.finite_row(self.outputs[index], actual)
-        sample = self.samples[index]
+        sample, comparer = self.samples[index], comparer.unpadded() if index in self.unread_padding else comparer
         used_rows = self.padding.used_rows(sample)
         return comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows, self.batch.outputs)
 
@@ -222,6 +224,7 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
         rankings=[*reference.rankings],
         variants=reference.variants | {index: variant},
         shapes=dict(reference.shapes),
+        unread_padding=reference.unread_padding | {index} if variant.short_text else reference.unread_padding,
     )
     _record(model, grown, tensors)
     try:

@@ -16,6 +16,8 @@ _ADDITIVE = -1e4
 _USUAL_ADDITIVE = -1e9
 _LEAST_LENGTH = 4
 _AUDIO_LENGTH = 1024
+_SHORT_TEXTS = 2, 3
+"""So many tokens make an empty text or one word, with the markers that a tokenizer adds."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class PadToken:
     id: int
 
 
+@dataclass(frozen=True)
+class ClosedText:
+    """An input of token ids whose texts all end in one token, as a tokenizer that adds markers makes them."""
+
+    name: str
+    marker: MaskInput | LengthInput
+
+
 class Padding:
     def __init__(self, specs: Sequence[InputSpec], samples: Sequence[Sample]) -> None:
         self._specs, self._tokens = specs, [spec.name for spec in specs if spec.table_rows]
@@ -54,6 +64,7 @@ class Padding:
         tokens = (spec.name for spec in specs if spec.table_rows and spec.padding_id is None)
         markers: list[MaskInput | LengthInput] = [*self.masks, *self.lengths]
         self._pad_tokens = [pad for name in tokens for item in markers if (pad := _pad_token(name, item, samples))]
+        self._texts = [ClosedText(n, item) for n in self._tokens for item in markers if _is_closed(n, item, samples)]
 
     def variants(self, sample: Sample) -> Iterator[Variant]:
         """Ordinary inputs that a few samples seldom hold."""
@@ -61,7 +72,10 @@ class Padding:
             if padded := self._zero_padded(sample):
                 yield Variant("with zero padding", "padding", sample | padded)
             return
-        yield Variant("with all but one position padded", "padding", self._filled(self._padded_right(sample)))
+        for count in _SHORT_TEXTS if self._texts else ():
+            yield Variant(f"with a text of {count} tokens", "padding", self._cut(sample, count), short_text=True)
+        if not self._texts:
+            yield Variant("with all but one position padded", "padding", self._cut(sample, 1))
         if self.masks:
             yield Variant("with padding on the left", "padding", self._filled(self._padded_left(sample)))
             yield from self._emptied(sample)
@@ -156,13 +170,20 @@ class Padding:
                 result[pad.name] = np.where(where, pad.id, result[pad.name])
         return result
 
-    def _padded_right(self, sample: Sample) -> Sample:
-        result = sample | {item.name: np.ones_like(sample[item.name]) for item in self.lengths}
+    def _cut(self, sample: Sample, count: int) -> Sample:
+        """Pads all but the first `count` used positions. A text keeps its first and last token, around its middle."""
+        result = sample | {item.name: np.minimum(sample[item.name], count) for item in self.lengths}
+        for text in self._texts:
+            result[text.name] = sample[text.name].copy()
+            for row, used in _text_rows(result[text.name], sample, text.name, text.marker):
+                if (spare := len(used) - count) > 0:
+                    row[used[1:count]] = row[[*used[1 + spare // 2 :][: count - 2], used[-1]]]
         along = [(item.of, item.axis) for item in self.lengths]
         for mask in self.masks:
-            result[mask.name] = _pad_where(sample[mask.name], mask, _rank(sample[mask.name], mask) > 1)
+            result[mask.name] = _pad_where(result[mask.name], mask, _rank(sample[mask.name], mask) > count)
             along += self.companions(sample, sample[mask.name].shape[mask.axis])
-        return result | {n: _zeroed_from(sample[n], axis, 1) for n, axis in along if sample[n].dtype.kind == "f"}
+        zeroed = {n: _zeroed_from(sample[n], axis, count) for n, axis in along if sample[n].dtype.kind == "f"}
+        return self._filled(result | zeroed)
 
     def _padded_left(self, sample: Sample) -> Sample:
         if moved := self._with_tokens_at_the_end(sample):
@@ -309,6 +330,21 @@ def _padded_ids(sample: Sample, name: str, marker: MaskInput | LengthInput) -> A
         return None
     rows = np.arange(ids.shape[marker.axis]) >= given.reshape(-1, 1)
     return np.moveaxis(rows.reshape(np.moveaxis(ids, marker.axis, -1).shape), -1, marker.axis)
+
+
+def _text_rows(ids: Array, sample: Sample, name: str, marker: MaskInput | LengthInput) -> list[tuple[Array, Array]]:
+    """Returns a view of each row of `ids` that is not all padding, with its used positions."""
+    if (padded := _padded_ids(sample, name, marker)) is None or ids.ndim != 2:
+        return []
+    rows = zip(ids, ~padded, strict=True) if marker.axis else zip(ids.T, ~padded.T, strict=True)
+    return [(row, np.flatnonzero(used)) for row, used in rows if used.any()]
+
+
+def _is_closed(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sample]) -> bool:
+    """It takes two different texts to tell. Positions and token types never fall along a row, and are no text."""
+    rows = (row for sample in samples for row in _text_rows(sample[name], sample, name, marker))
+    texts = {tuple(row[used].tolist()) for row, used in rows}
+    return len(texts) > 1 and len({text[-1] for text in texts}) == 1 and any([*t] != sorted(t) for t in texts)
 
 
 def _pad_token(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sample]) -> PadToken | None:

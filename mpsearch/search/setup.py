@@ -19,6 +19,7 @@ from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes, validation_reference
 from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
 from mpsearch.analysis.shifted import with_hard_copies
+from mpsearch.analysis.short_texts import judging_short_texts
 from mpsearch.analysis.tracing import Trace, trace
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
@@ -306,6 +307,9 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
         references = [seen.reference, *filter(None, [unseen])]
         scorer = EmulatedScorer(model, references, seen.comparer, kernels, options, deadline, ranges_only)
         if not ranges_only:
+            with deadline.limited(None):
+                scorer, unjudged = judging_short_texts(scorer)
+            warnings = (*warnings, *unjudged)
             with deadline.limited(_HARD_COPIES_SHARE):
                 scorer = scorer.with_variants(with_hard_copies(scorer, run_seconds, progress))
         if kernels.tf32 and "tf32" not in options.model_fields_set and not ranges_only:

@@ -71,3 +71,26 @@ def test_ids_that_the_graph_tests_for_padding_are_padded_along_with_their_mask()
     assert padded_left(**sample) == {"ids": [[1, 1, 1, 0, 9, 2]], "mask": [[0, 0, 0, 1, 1, 1]]}
     assert padded("all padding", **sample) == {"ids": [[1] * 6], "mask": [[0] * 6]}
     assert padded("keeps its words", **sample) == {"ids": sample["ids"], "mask": [[0] * 6]}
+
+
+TEXTS = {"ids": [[101, 9, 5, 6, 7, 102], [101, 8, 102, 1, 1, 1]], "mask": [[1] * 6, [1, 1, 1, 0, 0, 0]]}
+
+
+def test_texts_that_end_in_a_marker_keep_it_when_they_are_cut():
+    assert padded("2 tokens", **TEXTS)["ids"] == [[101, 102, 1, 1, 1, 1]] * 2
+    assert padded("3 tokens", **TEXTS, positions=[range(6)] * 2) == {
+        "ids": [[101, 5, 102, 1, 1, 1], [101, 8, 102, 1, 1, 1]],
+        "mask": [[1, 1, 1, 0, 0, 0]] * 2,
+        "positions": [[*range(6)]] * 2,
+    }
+
+
+def test_a_cut_text_follows_lengths_and_ids_that_are_their_own_mask():
+    wanted = [[101, 102, 1, 1, 1, 1]] * 2
+    assert padded("2 tokens", ids=TEXTS["ids"], lengths=[6, 3]) == {"ids": wanted, "lengths": [2, 2]}
+    assert np.transpose(padded("2 tokens", ids=np.transpose(TEXTS["ids"]), lengths=[6, 3])["ids"]).tolist() == wanted
+    assert padded("2 tokens", tested=1, ids=TEXTS["ids"])["ids"] == wanted
+
+
+def test_texts_with_no_end_marker_are_cut_to_one_token():
+    assert padded("all but one", ids=[[9, 5, 7], [4, 8, 3]], mask=[[1] * 3] * 2)["ids"] == [[9, 0, 0], [4, 0, 0]]
