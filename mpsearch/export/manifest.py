@@ -173,7 +173,7 @@ def as_searched(model: Model, build: BuildSettings, scales: Sequence[Scale]) -> 
 def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tuple[Model, ModelIdentity]:
     """Returns the model with the manifest's FP16 inputs and outputs and its scales, but not its exponents."""
     model = load_for(manifest.build, path)
-    found, wanted = identify(model), manifest.model
+    found, wanted, scales = identify(model), manifest.model, manifest.scales
     if found.sha256 != wanted.sha256:
         retrained = found.structure_sha256 == wanted.structure_sha256
         if not (retrained and allow_new_weights):
@@ -187,7 +187,9 @@ def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tu
             log.warning(
                 "Its 8-bit scales were calibrated for the old weights, and may clip. Search again to renew them."
             )
-    return as_searched(model, manifest.build, manifest.scales), found
+        # Without these, each new weight gets the scales of its own peaks.
+        scales = tuple(item for item in scales if item.method != "fit")
+    return as_searched(model, manifest.build, scales), found
 
 
 def write_model(model: Model, manifest: Manifest, path: Path) -> None:

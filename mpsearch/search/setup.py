@@ -223,9 +223,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
             raise InputError("8-bit scales need the tensors of a run on the CPU, which this model does not allow.")
         if calibrator.seen and (holdout := samples.holdout):
             progress.stage("Calibrating", holdout.calibrating)
-            hard = run_calibration(
-                observer, holdout, calibrator.observe, reference, feedback, options.headroom, progress
-            )
+            hard = run_calibration(observer, holdout, calibrator, reference, feedback, options.headroom, progress)
         progress.stage("Derived samples")
         derived = [*hard, *padded_variants(reference)]
         seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)

@@ -6,7 +6,7 @@ import pytest
 
 from mpsearch.analysis.calibration.methods import METHODS, choose_range
 from mpsearch.analysis.calibration.statistics import Statistics
-from mpsearch.analysis.calibration.weights import fitted_scales
+from mpsearch.analysis.calibration.weights import fitted_filter_scales, fitted_matrix_scales
 from mpsearch.data.calibration_cache import read_cache
 from mpsearch.data.holdout import hold_out
 from mpsearch.records.errors import InputError
@@ -43,10 +43,43 @@ def test_the_default_is_the_method_with_the_least_error():
 
 def test_fitted_fp8_scales_clip_nothing_and_lower_the_error_of_the_product():
     weight, directions, form = normal(128, 64), normal(3, 128, seed=1), FORMATS[FP8]
-    fitted, plain = fitted_scales(weight, directions), np.abs(weight).max(axis=0) / form.largest
+    fitted, plain = fitted_matrix_scales(weight, directions), np.abs(weight).max(axis=0) / form.largest
     rows = normal(100, 3, seed=2) @ directions
     ours, theirs = (np.linalg.norm(rows @ (form.dequantized(weight, scale) - weight)) for scale in (fitted, plain))
     assert (fitted >= plain).all() and ours < 0.6 * theirs
+
+
+@pytest.mark.parametrize("precision", [INT8, FP8])
+@pytest.mark.parametrize("groups", [1, 4, 32])
+def test_fitted_filters_clip_nothing_and_shift_their_channels_less(groups, precision):
+    weight, means, form = normal(64, 32 // groups, 3, 3), 1 + np.abs(normal(32, seed=1)), FORMATS[precision]
+    fitted, plain = fitted_filter_scales(weight, means, precision), np.abs(weight).max(axis=(1, 2, 3)) / form.largest
+    seen = np.repeat(means.reshape(groups, -1), 64 // groups, axis=0)
+    ours, theirs = (
+        np.linalg.norm(np.einsum("oihw,oi->o", form.dequantized(weight, scale.reshape(-1, 1, 1, 1)) - weight, seen))
+        for scale in (fitted, plain)
+    )
+    assert (plain <= fitted).all() and (fitted < 1.06 * plain).all() and ours < 0.4 * theirs
+
+
+def test_the_spread_is_that_between_a_loud_sample_and_a_usual_one():
+    peaks = np.exp(0.2 * normal(2000))
+    assert seen_on(*peaks[:, None]).spread() == pytest.approx(np.exp(0.4), rel=0.02)
+
+
+def test_quiet_and_derived_samples_do_not_pass_for_a_spread_of_loud_ones():
+    seen = seen_on(*np.ones((47, 1), "f"), np.full(1, 1e-3, "f"))
+    assert seen.spread() == pytest.approx(1000 ** (1 / 48))
+    seen = seen_on(*np.ones((8, 1), "f"))
+    seen.add(np.full(1, 1e-3, "f"), derived=True)
+    assert seen.spread() == 1
+
+
+def test_the_spread_of_a_smoothed_tensor_is_that_of_the_channels_that_then_set_its_range():
+    seen = Statistics(-1)
+    for loud in (10, 20, 40, 80):
+        seen.add(np.array([[loud, 1]], "f"))
+    assert seen.spread() == pytest.approx(8**0.5) and seen.spread(np.array([0.01, 1])) == 1
 
 
 def stream_of(seeds, size=8):

@@ -214,15 +214,28 @@ def test_rescaling_and_8_bits_together():
     assert error < 0.1 and error == pytest.approx(1 - result.manifest.result.similarity, rel=0.1)
 
 
+def test_retrained_weights_do_not_get_the_scales_that_were_fitted_to_the_old_ones():
+    result = search(write(convolutional()))
+    assert "inner" in {item.layer for item in result.manifest.used_scales if item.method == "fit"}
+    retrained = onnx.load("model.onnx")
+    tensor = next(item for item in retrained.graph.initializer if item.name == "w_inner")
+    tensor.CopyFrom(onnx.numpy_helper.from_array(new := onnx.numpy_helper.to_array(tensor)[::-1], tensor.name))
+    mpsearch.apply(result.manifest, save(retrained, "new.onnx"), "applied.onnx", allow_new_weights=True)
+    written = {item.name: item for item in onnx.load("applied.onnx").graph.initializer}
+    scales = onnx.numpy_helper.to_array(written["w_inner_int8_scale"]).astype(float)
+    assert scales == pytest.approx(np.abs(new).max(axis=(1, 2, 3)) / 127, rel=1e-3)
+
+
 def test_a_calibration_cache_goes_out_and_comes_back(cli):
     settings = write(convolutional())
     first = search(settings)
     exported = cli("export", "out/manifest.json", "--format", "calibration-cache")
     assert "choose the INT8 layers themselves" in " ".join(exported.stderr.split())
     Path("net.cache").write_text(exported.stdout)
-    assert read_cache(Path("net.cache")) == pytest.approx({x.tensor: x.scale for x in first.manifest.scales})
+    activations = [item for item in first.manifest.scales if item.method != "fit"]
+    assert read_cache(Path("net.cache")) == pytest.approx({x.tensor: x.scale for x in activations})
     second = search(settings, data="search/100.npz", calibration_cache="net.cache", out="cached")
-    assert [x.scale for x in second.manifest.scales] == pytest.approx([x.scale for x in first.manifest.scales])
+    assert [x.scale for x in second.manifest.scales] == pytest.approx([x.scale for x in activations])
     assert layers_in(second) == layers_in(first) and "come from the cache" in second.verdict
     search(settings, "fp32,fp16", out="floats")
     assert "no INT8 scales" in cli("export", "floats/manifest.json", "--format", "calibration-cache", status=2).stderr

@@ -1,9 +1,10 @@
 """Runs the FP32 model on the samples that set the scales, one at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 from mpsearch.analysis.calibration.hard_samples import FragileSamples, LoudSamples
+from mpsearch.analysis.calibration.scales import Calibrator
 from mpsearch.analysis.feedback import Feedback
 from mpsearch.analysis.observation import Observer
 from mpsearch.analysis.reference import Reference, Run, run_checked
@@ -19,7 +20,7 @@ _PADDED_SAMPLES = 4
 def run_calibration(
     observer: Observer,
     holdout: Holdout,
-    observe: Callable[[Outputs], None],
+    calibrator: Calibrator,
     reference: Reference,
     feedback: Feedback | None,
     headroom: float,
@@ -32,9 +33,9 @@ def run_calibration(
         for variant in padding.variants(start) if count < _PADDED_SAMPLES and not feedback else ():
             if variant.kind == "padding":
                 with suppress(CandidateError):
-                    observe({**variant.sample, **run(variant.sample)})
+                    calibrator.observe({**variant.sample, **run(variant.sample)}, derived=True)
         for sample, tensors in _calls(run, start, feedback, f"sample {number}"):
-            observe(tensors)
+            calibrator.observe(tensors)
             loud.observe(number, sample, tensors)
             if fragile:
                 fragile.observe(number, sample, tensors)

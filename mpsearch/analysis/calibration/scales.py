@@ -10,7 +10,7 @@ import numpy as np
 from mpsearch.analysis.calibration.methods import choose_range, squared_error
 from mpsearch.analysis.calibration.smoothing import smooth
 from mpsearch.analysis.calibration.statistics import Statistics
-from mpsearch.analysis.calibration.weights import fitted_scales
+from mpsearch.analysis.calibration.weights import fitted_filter_scales, fitted_matrix_scales
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.own_pairs import WeightScale
 from mpsearch.model.placement import calibrated_reads, channel_axis, input_channel_axis, scale_families, smoothing_axis
@@ -37,14 +37,15 @@ class Calibrator:
 
     def __init__(self, model: Model, precisions: Sequence[Precision]) -> None:
         self._model, self._reads = model, {p: list(calibrated_reads(model, p)) for p in precisions}
-        smoothable = (n for reads in self._reads.values() for n, _ in reads if smoothing_axis(model, n) is not None)
-        axes = {node.reads[0]: input_channel_axis(node) for node in smoothable}
+        nodes = (node for reads in self._reads.values() for node, _ in reads)
+        by_channel = (node for node in nodes if node.op_type == "Conv" or smoothing_axis(model, node) is not None)
+        axes = {node.reads[0]: input_channel_axis(node) for node in by_channel}
         names = dict.fromkeys(node.reads[slot] for reads in self._reads.values() for node, slot in reads)
         self.seen = {name: Statistics(axes.get(name), sketches=FP8 in precisions) for name in names}
 
-    def observe(self, tensors: Outputs) -> None:
+    def observe(self, tensors: Outputs, derived: bool = False) -> None:
         for name in self.seen.keys() & tensors.keys():
-            self.seen[name].add(tensors[name])
+            self.seen[name].add(tensors[name], derived)
 
     def scales(self, method: CalibrationMethod, headroom: float, given: GivenRanges | None = None) -> list[Scale]:
         found: list[Scale] = []
@@ -58,6 +59,8 @@ class Calibrator:
                 found += self._of_tensor(name, its_reads, precision, *ranges[name], smooths=not given)
             if given:
                 found += self._of_weights(dict.fromkeys(n for n, _ in reads if n not in lacking), precision, given)
+        if method == "auto" and not given:
+            found += [fitted for item in found if not item.slot and (fitted := self._fitted_weight(item))]
         return sorted(found, key=lambda item: (self._model.by_name[item.layer].position, item.precision, item.slot))
 
     def _ranges(
@@ -111,18 +114,36 @@ class Calibrator:
                 scale=_as_fp32(limit / largest),
                 method=method,
                 error=relative(error),
-                spread=float(f"{seen.spread:.3g}"),
+                spread=float(f"{seen.spread():.3g}"),
             )
             if smoothing and node in axes and not slot:
-                changes = {"scale": _as_fp32(smoothing.limit / largest), "error": relative(smoothing.squared_error)}
-                factors = tuple(smoothing.factors.tolist())
-                yield plain.model_copy(update=changes | {"smoothing": factors, "unsmoothed": plain.scale})
+                changes = {
+                    "scale": _as_fp32(smoothing.limit / largest),
+                    "error": relative(smoothing.squared_error),
+                    "spread": float(f"{seen.spread(smoothing.factors):.3g}"),
+                    "smoothing": tuple(smoothing.factors.tolist()),
+                    "unsmoothed": plain.scale,
+                }
+                yield plain.model_copy(update=changes)
             else:
                 yield plain
-            if smooths and precision is FP8 and node in axes and not slot and seen.sketch is not None:
-                weight = np.moveaxis(model.constants[node.reads[1]], axes[node], 0)
-                steps = tuple(map(_as_fp32, fitted_scales(weight, seen.sketch / seen.peak)))
-                yield Scale(layer=node.name, slot=1, tensor=node.reads[1], precision=FP8, scale=steps, method="fit")
+
+    def _fitted_weight(self, first: Scale) -> Scale | None:
+        """Fits the weight that a layer's first input meets, where that pays. In INT8 it gains a matrix nothing."""
+        model, node, seen = self._model, self._model.by_name[first.layer], self.seen[first.tensor]
+        if first.smoothing or channel_axis(model, node, 1) is None or input_channel_axis(node) != seen.channel_axis:
+            return None
+        weight, axis = model.constants[node.reads[1]], smoothing_axis(model, node)
+        if node.op_type == "Conv":
+            fitted = fitted_filter_scales(weight, seen.channel_means / seen.peak, first.precision)
+        elif first.precision is FP8 and seen.sketch is not None and axis is not None:
+            fitted = fitted_matrix_scales(np.moveaxis(weight, axis, 0), seen.sketch / seen.peak)
+        else:
+            return None
+        steps = tuple(map(_as_fp32, fitted))
+        return Scale(
+            layer=node.name, slot=1, tensor=node.reads[1], precision=first.precision, scale=steps, method="fit"
+        )
 
     def _of_weights(self, nodes: Mapping[Node, None], precision: Precision, given: GivenRanges) -> Iterator[Scale]:
         for node in nodes:

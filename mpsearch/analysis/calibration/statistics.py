@@ -18,10 +18,12 @@ _SKETCH_ROWS = 128
 
 class Statistics:
     def __init__(self, channel_axis: int | None = None, sketches: bool = False) -> None:
-        """With an axis, it also keeps the peak and the mean square of each channel."""
-        self.peak, self.finite = 0.0, True
+        """With an axis, it also keeps the peak, the mean and the mean square of each channel."""
+        self.peak, self.finite, self._count = 0.0, True, 0
         self.channel_peaks: Array | None = None
         self._counts, self.channel_axis = np.zeros(_BINS), channel_axis
+        self._channel_peak_sums: Array | float = 0.0
+        self._channel_sums: Array | float = 0.0
         self._channel_squares: Array | float = 0.0
         self._rows, self._rng, self._sketches = 0, np.random.default_rng(0), sketches and channel_axis == -1
         self.sketch: Array | None = None
@@ -29,19 +31,19 @@ class Statistics:
         self._log_peaks = np.zeros(3)
         """The count, the sum and the sum of squares of the logarithms of the samples' peaks."""
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, derived: bool = False) -> None:
+        """A `derived` sample must fit the range too, but says nothing of how loud the user's samples are."""
         if not values.size:
             return
         top = abs(float(np.maximum(values.max(), -values.min())))  # The bins have no place for -0.
         if not math.isfinite(top):
             self.finite = False
             return
-        self.peak = max(self.peak, top)
-        self._log_peaks += math.log(top) ** np.arange(3) if top else 0
+        self.peak, self._count = max(self.peak, top), self._count + 1
         stride = 1 + values.size // _MOST_COUNTED
         while math.gcd(stride, values.size) > 1:
             stride += 1  # Otherwise it would meet only some channels.
-        counted = np.abs(values.ravel()[int(self._log_peaks[0]) % stride :: stride])
+        counted = np.abs(values.ravel()[self._count % stride :: stride])
         self._counts += stride * np.bincount(counted.view(np.uint32) >> _DROPPED_BITS, minlength=_BINS)
         self._counts[np.float32(top).view(np.uint32) >> _DROPPED_BITS] += stride > 1
         if self.channel_axis is not None:
@@ -49,8 +51,12 @@ class Statistics:
             blocks = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
             peaks = np.maximum(blocks.max(axis=(0, 2)), -blocks.min(axis=(0, 2)))
             self.channel_peaks = peaks if self.channel_peaks is None else np.maximum(self.channel_peaks, peaks)
+            self._channel_peak_sums += 0.0 if derived else peaks.astype(float)
+            self._channel_sums += np.einsum("ijk->j", blocks).astype(float)
             self._channel_squares += np.einsum("ijk,ijk->j", blocks, blocks, dtype=float)
             self._rows += values.size // len(peaks)
+        if top and not derived:
+            self._log_peaks += math.log(top) ** np.arange(3)
         if self._sketches:
             rows = values.reshape(-1, values.shape[-1])
             sums = self._rng.standard_normal((_SKETCH_ROWS, len(rows)), np.float32) @ rows
@@ -68,11 +74,23 @@ class Statistics:
         return float(shares @ magnitudes**2)
 
     @property
+    def channel_means(self) -> Floats:
+        return np.asarray(self._channel_sums / self._rows, float)
+
+    @property
     def channel_mean_squares(self) -> Floats:
         return np.asarray(self._channel_squares / self._rows, float)
 
-    @property
-    def spread(self) -> float:
-        """The factor by which a sample's peak is two standard deviations above the usual one."""
-        _, mean, square = self._log_peaks / max(self._log_peaks[0], 1)
-        return math.exp(2 * math.sqrt(max(square - mean**2, 0)))
+    def spread(self, factors: Floats | None = None) -> float:
+        """Returns the factor between a loud sample's peak and a usual one's, after any smoothing by `factors`.
+
+        That is two standard deviations, but no more than the loudest sample showed. Quiet samples widen the deviation
+        too, and a range shrunk by it would clip channels that are nearly constant, which no input does.
+        """
+        if not (count := self._log_peaks[0]):
+            return 1.0
+        _, mean, square = self._log_peaks / count
+        loudest = self.peak / math.exp(mean)
+        if factors is not None and self.channel_peaks is not None:
+            loudest = np.max(factors * self.channel_peaks) / np.max(factors * self._channel_peak_sums / count)
+        return max(min(math.exp(2 * math.sqrt(max(square - mean**2, 0))), float(loudest)), 1.0)
