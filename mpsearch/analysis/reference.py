@@ -110,11 +110,14 @@ class Reference:
         return f"a sample {self.variants[index].label}" if index in self.variants else f"sample {index}"
 
     def compare(self, comparer: Comparer, index: int, actual: Outputs) -> Row:
-        if index in self.variants and self.variants[index].finite_only:
+        if (variant := self.variants.get(index)) and variant.finite_only:
             return comparer.finite_row(self.outputs[index], actual)
         sample, comparer = self.samples[index], comparer.unpadded() if index in self.unread_padding else comparer
         used_rows = self.padding.used_rows(sample)
-        return comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows, self.batch.outputs)
+        row = comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows, self.batch.outputs)
+        if variant and variant.weight != 1:
+            return {name: item.times(variant.weight) for name, item in row.items()}
+        return row
 
 
 def inner_tensors(model: Model) -> list[str]:

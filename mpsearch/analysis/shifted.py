@@ -62,6 +62,10 @@ def is_below(similarities: Mapping[str, float], goals: Goals) -> bool:
     return any(similarity < goals.floors[name] for name, similarity in similarities.items())
 
 
+def highest_load(similarities: Mapping[str, float], goals: Goals) -> float:
+    return max(load_of(similarity, goals.floors[name]) for name, similarity in similarities.items())
+
+
 def sum_up(rows: Sequence[Mapping[str, float]], goals: Goals, complete: bool = True) -> RareErrors | None:
     """`rows` holds what was judged of each copy. Returns None if there is none."""
     if not rows:
@@ -109,7 +113,7 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
         variants = islice(chain([first], copies), count)
         for variant, row in compare_each(model, reference, scorer.comparer, exact, run, variants):
             if found := judged(row, goals):
-                loads.append(max(load_of(value, goals.floors[name]) for name, value in found.items()))
+                loads.append(highest_load(found, goals))
                 kept = sorted([*kept, (loads[-1], variant)], key=lambda item: -item[0])[:_MOST_KEPT]
             progress.advance()
             scorer.deadline.check()

@@ -25,6 +25,7 @@ Origin = Literal[
     "sampler",
     "build-check",
     "calibration-check",
+    "copy-check",
 ]
 TargetStatus = Literal["met", "missed", "unverified"]
 TIE = 0.005

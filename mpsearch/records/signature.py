@@ -64,6 +64,8 @@ class Variant:
     """Nobody reads its results, so they need only be finite."""
     short_text: bool = False
     """It is nearly all padding, which may be far more fragile there than in any of the user's samples."""
+    weight: float = 1.0
+    """Its error counts this many times, since it stands for inputs that may be so much worse."""
     seconds: float = 0.0
     """For a corner that is larger than the samples: about how long two cores take to emulate it."""
 

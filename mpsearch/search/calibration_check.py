@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
 
-from mpsearch.analysis.reference import Run, open_cpu, with_variant
-from mpsearch.analysis.scoring import Screen, compare_each
+from mpsearch.analysis.reference import Run, open_cpu
+from mpsearch.analysis.scoring import compare_each
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
@@ -18,10 +17,10 @@ from mpsearch.system.progress import OutOfTimeError
 
 
 class CalibrationCheck:
-    def __init__(self, setup: Setup, worker: Worker, meter: Meter) -> None:
-        self._setup, self._worker, self._meter = setup, worker, meter
-        self.failing: list[Variant] = []
-        """The worst sample of each point that failed on a new one. Later points run on these first."""
+    """The worst sample of each point that fails on a new one joins `lessons`. Later points run on these first."""
+
+    def __init__(self, setup: Setup, worker: Worker, meter: Meter, lessons: list[Variant]) -> None:
+        self._setup, self._worker, self._meter, self._lessons = setup, worker, meter, lessons
         self._tried: set[int] = set()
 
     def run(self, point: Point, checks: Checks) -> Checks | None:
@@ -37,7 +36,8 @@ class CalibrationCheck:
         exact = open_cpu(setup.problem.model, setup.inputs.options.custom_ops)
         try:
             with closing(self._meter.build(point.assignment)) as engine:
-                rows = [row for _, row in self._compare(exact, engine.run, self.failing)]
+                failing = [item for item in self._lessons if item.kind == "calibration"]
+                rows = [row for _, row in self._compare(exact, engine.run, failing)]
                 if not (stopped := any(self._load(point, row) > 1 for row in rows)):
                     rows = self._noting_worst(point, self._compare(exact, engine.run, samples))
             outputs = setup.comparer.scores(dict(enumerate(rows))).outputs if rows else {}
@@ -48,24 +48,15 @@ class CalibrationCheck:
             found, stopped = dict.fromkeys(setup.comparer.metrics, 0.0), False
         return checks.with_calibration(trial, found, stopped) if found else None
 
-    def screen(self) -> Screen:
-        """Returns a screen on which the failing samples count as derived ones do, with a margin."""
-        setup, reference = self._setup, self._setup.reference
-        assert setup.screen is not None
-        exact = open_cpu(setup.problem.model, setup.inputs.options.custom_ops)
-        for variant in self.failing:
-            reference = with_variant(setup.problem.model, reference, variant, exact, setup.comparer)
-        return Screen(setup.screen.scorer.with_variants(replace(reference, peaks=setup.reference.peaks)))
-
     def _noting_worst(self, point: Point, compared: Iterable[tuple[Variant, Row]]) -> list[Row]:
-        """Returns the rows, and adds the worst sample to `failing` if the point fails on it."""
+        """Returns the rows, and adds the worst sample to the lessons if the point fails on it."""
         rows, worst, highest = [], list[Variant](), 1.0
         for sample, row in compared:
             rows.append(row)
             if (load := self._load(point, row)) > highest:
                 worst, highest = [sample], load
             self._worker.progress.advance()
-        self.failing += worst
+        self._lessons += worst
         return rows
 
     def _compare(self, exact: Run, run: Run, samples: Iterable[Variant]) -> Iterator[tuple[Variant, Row]]:

@@ -88,11 +88,6 @@ def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Meas
     ]
 
 
-def needs_margin_on_copies(point: Point) -> bool:
-    """FP32 has nothing to give way to, and 8 bits are made to clip and tip instead. Both get a warning at most."""
-    return bool(point.assignment.precisions) and not point.assignment.quantized.any()
-
-
 def with_checks(points: Sequence[Point], checks: Checks) -> list[Point]:
     """Marks the points that do not build, and expects no more of any than it gave on further samples."""
     refused = list(checks.refused)
@@ -102,7 +97,8 @@ def with_checks(points: Sequence[Point], checks: Checks) -> list[Point]:
         if found := checks.on_calibration.get(point.trial):
             scores = scores.at_most(found)
         if shifted := checks.rare_errors.get(point.trial):
-            expected = shifted.expected if needs_margin_on_copies(point) else shifted.similarity
+            # FP32 has nothing to give way to, so it needs no margin.
+            expected = shifted.expected if point.assignment.precisions else shifted.similarity
             scores = scores.at_most({name: expected(name) for name in scores.outputs})
         if scores is not point.measurement.scores:
             point = replace(point, measurement=point.measurement.model_copy(update={"scores": scores}))

@@ -2,13 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, islice
 
 import numpy as np
 
 from mpsearch.analysis.reference import open_cpu
 from mpsearch.analysis.scoring import compare_each
-from mpsearch.analysis.shifted import LEAST_COPIES, copies_to_try, is_below, judged, shifted_copies, sum_up
+from mpsearch.analysis.shifted import (
+    LEAST_COPIES,
+    copies_to_try,
+    highest_load,
+    is_below,
+    judged,
+    shifted_copies,
+    sum_up,
+)
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
@@ -16,6 +25,7 @@ from mpsearch.records.study import RareErrors
 from mpsearch.search.meters import Meter
 from mpsearch.search.setup import Setup
 from mpsearch.search.study import Worker
+from mpsearch.similarity.comparer import LEAST_MARGIN
 from mpsearch.system.progress import OutOfTimeError
 
 _WIDE_MARGIN = 2.0
@@ -23,10 +33,14 @@ _WIDE_MARGIN = 2.0
 
 
 class RareErrorCheck:
-    """Every point gets the same copies, and first those that an earlier point failed on."""
+    """Every point gets the same copies, and first those that an earlier point failed on.
 
-    def __init__(self, setup: Setup, worker: Worker, meter: Meter) -> None:
+    The worst copy of an 8-bit point that lacks the margin joins `lessons`.
+    """
+
+    def __init__(self, setup: Setup, worker: Worker, meter: Meter, lessons: list[Variant]) -> None:
         self._setup, self._worker, self._meter, self._goals = setup, worker, meter, setup.problem.goals
+        self._lessons = lessons
         self._failing: list[Variant] = []
         self._tried: set[int] = set()
 
@@ -42,9 +56,12 @@ class RareErrorCheck:
         others_fail = any(item.fails(goals) for item in known.values())
         count = self._count(point, any(item.lacks_margin(goals) for item in known.values()))
         rows, complete = list[Mapping[str, float]](), True
+        worst, highest = None, 0.0
         try:
-            for row in self._rows(point, count):
+            for copy, row in self._rows(point, count):
                 rows.append(row)
+                if (load := highest_load(row, goals)) > highest:
+                    worst, highest = copy, load
                 # The first point that fails runs on all copies, so that the user learns the rate.
                 hurried = len(rows) >= LEAST_COPIES and self._worker.deadline.has_timed_out()
                 if hurried or (others_fail and is_below(row, goals)):
@@ -53,7 +70,17 @@ class RareErrorCheck:
             complete = False
         except CandidateError:
             rows.append(dict.fromkeys(goals.floors, 0.0))
-        return sum_up(rows, goals, complete)
+        found = sum_up(rows, goals, complete)
+        if found and worst and found.lacks_margin(goals) and point.assignment.quantized.any():
+            self._learn(worst, highest, found)
+        return found
+
+    def _learn(self, worst: Variant, load: float, found: RareErrors) -> None:
+        """The lesson asks for as much margin as the copies do. It gets the least one as any derived sample does."""
+        expected = highest_load(found.cautious, self._goals)
+        lesson = replace(worst, weight=max(expected / load / LEAST_MARGIN, 1))
+        # One that fails may be at a tipping point, where a single run that passes shows little.
+        self._lessons.append(replace(lesson, kind="fragile") if load > 1 else lesson)
 
     def _count(self, point: Point, others_miss: bool) -> int:
         problem, variants = self._setup.problem, self._setup.reference.variants.values()
@@ -68,8 +95,8 @@ class RareErrorCheck:
         uneven = any(1 - item.cautious > _WIDE_MARGIN * (1 - item.similarity) > 0 for item in scores)
         return copies_to_try(problem.run_seconds, uneven)
 
-    def _rows(self, point: Point, count: int) -> Iterator[Mapping[str, float]]:
-        """Yields the similarities on each copy that FP32 takes."""
+    def _rows(self, point: Point, count: int) -> Iterator[tuple[Variant, Mapping[str, float]]]:
+        """Yields each copy that FP32 takes, with the similarities on it."""
         setup, worker, options = self._setup, self._worker, self._setup.inputs.options
         model, reference, labels = setup.problem.model, setup.reference, {item.label for item in self._failing}
         drawn = islice(shifted_copies(reference, np.random.default_rng(options.seed)), count)
@@ -85,6 +112,6 @@ class RareErrorCheck:
                 if is_below(found, self._goals) and copy.label not in labels:
                     self._failing.append(copy)
                 if found:
-                    yield found
+                    yield copy, found
                 worker.progress.advance()
                 worker.deadline.check()

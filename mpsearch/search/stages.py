@@ -5,15 +5,18 @@ import math
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from mpsearch.analysis.clamping import keeping_the_clamp
 from mpsearch.analysis.localize import Localizer, without_emulation
 from mpsearch.analysis.noise import allowed_noise
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.scoring import final_run
+from mpsearch.analysis.reference import open_cpu, with_variant
+from mpsearch.analysis.scoring import Screen, final_run
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import QUANTIZED, Precision
 from mpsearch.records.measurement import Origin, Point, find_origin
+from mpsearch.records.signature import Variant
 from mpsearch.records.study import Checks, FinalRun, Findings
 from mpsearch.search.calibration_check import CalibrationCheck
 from mpsearch.search.confirm import Confirmation
@@ -32,7 +35,7 @@ _LOCALIZATION_SHARE = 0.6
 _MOVE_SHARE = 0.75
 """A move that is not the last may take this share of the time, and of the trials."""
 _MOST_LESSONS = 3
-"""The 8-bit layers are chosen again for this many calibration samples that winners fail on."""
+"""The 8-bit layers are chosen again for this many calibration samples and shifted copies that rule winners out."""
 log = logging.getLogger(__name__)
 
 
@@ -41,8 +44,9 @@ class Search:
         self.setup, self.meters, self.worker = setup, meters, worker
         self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
-        self._trials, self._rare_errors = self._policy.trials, RareErrorCheck(setup, worker, meters[0])
-        self._calibration = CalibrationCheck(setup, worker, meters[0])
+        self._trials, self._lessons = self._policy.trials, list[Variant]()
+        self._rare_errors = RareErrorCheck(setup, worker, meters[0], self._lessons)
+        self._calibration = CalibrationCheck(setup, worker, meters[0], self._lessons)
         self.problems: dict[Precision, Problem] = {}
         """The problem of each move that it has come to."""
         self._allowed_noise = allowed_noise(setup.problem.goals, self._options.metric)
@@ -75,16 +79,14 @@ class Search:
 
     def check_further(self, point: Point, checks: Checks) -> Checks | None:
         """Runs a winner on the calibration samples, or else on shifted ones. Returns None if nothing new is learned."""
-        known = len(self._calibration.failing)
-        if grown := self._calibration.run(point, checks):
-            if known < len(self._calibration.failing) <= _MOST_LESSONS:
-                # Confirmation reads from the study which points are still on the front.
-                self._study.save(grown)
-                self._choose_pairs_again(point)
-            return grown
-        if shifted := self._rare_errors.run(point, checks.rare_errors):
-            return checks.model_copy(update={"rare_errors": checks.rare_errors | {point.trial: shifted}})
-        return None
+        known, grown = len(self._lessons), self._calibration.run(point, checks)
+        if not grown and (shifted := self._rare_errors.run(point, checks.rare_errors)):
+            grown = checks.model_copy(update={"rare_errors": checks.rare_errors | {point.trial: shifted}})
+        if grown and known < len(self._lessons) <= _MOST_LESSONS:
+            # Confirmation reads from the study which points are still on the front.
+            self._study.save(grown)
+            self._choose_pairs_again(point)
+        return grown
 
     def run_again(self, point: Point) -> FinalRun:
         """Runs the winner once more. After the timeout, that is done only for the sake of `--validate-data`."""
@@ -100,13 +102,23 @@ class Search:
         return final.model_copy(update={"warnings": (*setup.survey.validation_warnings, *interrupted, *meter.warnings)})
 
     def _choose_pairs_again(self, failed: Point) -> None:
-        """Adds a trial whose 8-bit layers also suit the calibration samples that winners have failed on."""
+        """Adds a trial whose 8-bit layers also suit the samples that have ruled winners out."""
         moves = (item for item in self.problems.values() if item.move.moved(failed.assignment).any())
         if problem := next((item for item in moves if item.move.quantizes), None):
             with self._deadline.until_timeout(), suppress(OutOfTimeError):
                 self._deadline.check()
-                localizer = Localizer(problem, self._calibration.screen(), self._allowed_noise, self.worker.progress)
-                self._add(problem, [localizer.localize().answer], "calibration-check")
+                localizer = Localizer(problem, self._screen_with_lessons(), self._allowed_noise, self.worker.progress)
+                origin: Origin = "calibration-check" if self._lessons[-1].kind == "calibration" else "copy-check"
+                self._add(problem, [localizer.localize().answer], origin)
+
+    def _screen_with_lessons(self) -> Screen:
+        """They count on it as derived samples do, with a margin."""
+        setup, reference = self.setup, self.setup.reference
+        assert setup.screen is not None
+        exact = open_cpu(setup.problem.model, self._options.custom_ops)
+        for variant in self._lessons:
+            reference = with_variant(setup.problem.model, reference, variant, exact, setup.comparer)
+        return Screen(setup.screen.scorer.with_variants(replace(reference, peaks=setup.reference.peaks)))
 
     def _add(self, problem: Problem, assignments: Iterable[Assignment], origin: Origin) -> None:
         """Measures more trials after the search has ended, whatever is left of the budget."""

@@ -63,8 +63,10 @@ def test_fitted_filters_clip_nothing_and_shift_their_channels_less(groups, preci
 
 
 def test_the_spread_is_that_between_a_loud_sample_and_a_usual_one():
-    peaks = np.exp(0.2 * normal(2000))
-    assert seen_on(*peaks[:, None]).spread() == pytest.approx(np.exp(0.4), rel=0.02)
+    peaks = np.exp(0.2 * normal(2000, 1))
+    assert seen_on(*peaks).spread() == pytest.approx(np.exp(0.4), rel=0.02)
+    of_few = [seen_on(*few).spread() for few in np.split(peaks, 250)]
+    assert np.mean(of_few) == pytest.approx(np.exp(0.4), rel=0.06)
 
 
 def test_quiet_and_derived_samples_do_not_pass_for_a_spread_of_loud_ones():
@@ -79,7 +81,7 @@ def test_the_spread_of_a_smoothed_tensor_is_that_of_the_channels_that_then_set_i
     seen = Statistics(-1)
     for loud in (10, 20, 40, 80):
         seen.add(np.array([[loud, 1]], "f"))
-    assert seen.spread() == pytest.approx(8**0.5) and seen.spread(np.array([0.01, 1])) == 1
+    assert seen.spread() == pytest.approx(2 ** (2 * np.std(range(4)))) and seen.spread(np.array([0.01, 1])) == 1
 
 
 def stream_of(seeds, size=8):

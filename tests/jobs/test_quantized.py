@@ -93,6 +93,20 @@ def test_the_layers_are_chosen_again_for_a_calibration_sample_that_the_winner_fa
     assert "On the calibration samples, trial 3 falls to 0.40" in result.verdict
 
 
+@pytest.mark.parametrize(("gain", "words"), [(4, "is below the floor on"), (2.4, "With the margin on shifted copies")])
+def test_the_layers_are_chosen_again_for_a_shifted_copy_that_rules_the_winner_out(gain, words):
+    """Every sample is loud at its start, and the model amplifies the end. Shifted there, that part clips."""
+    text = """net (float[n, 8, 1024] x) => (float[n, 8, 1024] y) {
+        g = Mul(x, by_time) [first] a = MatMul(g, w0) b = LayerNormalization(a, ones)
+        [second] c = MatMul(b, w1) d = Tanh(c) [last] y = MatMul(d, w2) }"""
+    weights = {f"w{seed}": weight(1024, 1024, terms=1024, seed=seed) for seed in range(3)}
+    start, by_time = (np.where(np.arange(8) == at, gain, 1).astype("f")[:, None] for at in (0, 7))
+    model = parse(text, 18, by_time=by_time, ones=np.ones(1024, "f"), **weights)
+    result = search(write((model, lambda seed: normal(1, 8, 1024, seed=seed) * start, "x:512x8x1024")), trials=4)
+    assert not result.missed and layers_in(result) == {"second", "last"} and words in result.verdict
+    assert result.front.set_index("chosen").loc[True, "origin"] == "copy-check"
+
+
 def test_the_layers_that_were_chosen_again_are_timed_again_on_an_engine(stand_in):
     stand_in(pair=0.8)
     result = search(quiet_sample_fails_the_first_layer(), backend="cuda", trials=4, target_qps=1e6, build_check=False)

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from scipy.special import ndtri
 
 from mpsearch.records.formats import Array, Floats
 
@@ -84,13 +85,15 @@ class Statistics:
     def spread(self, factors: Floats | None = None) -> float:
         """Returns the factor between a loud sample's peak and a usual one's, after any smoothing by `factors`.
 
-        That is two standard deviations, but no more than the loudest sample showed. Quiet samples widen the deviation
-        too, and a range shrunk by it would clip channels that are nearly constant, which no input does.
+        That is two standard deviations, but no more than the loudest sample bears out. Quiet samples widen the
+        deviation too, and a range shrunk by it would clip channels that are nearly constant, which no input does.
         """
-        if not (count := self._log_peaks[0]):
+        if (count := self._log_peaks[0]) < 2:
             return 1.0
         _, mean, square = self._log_peaks / count
         loudest = self.peak / math.exp(mean)
         if factors is not None and self.channel_peaks is not None:
             loudest = np.max(factors * self.channel_peaks) / np.max(factors * self._channel_peak_sums / count)
-        return max(min(math.exp(2 * math.sqrt(max(square - mean**2, 0))), float(loudest)), 1.0)
+        # The loudest of a few samples lies under two deviations above the mean, by Blom's approximation.
+        reach = min(float(ndtri((count - 0.375) / (count + 0.25))), 2)
+        return math.exp(2 * min(math.sqrt(max(square - mean**2, 0)), math.log(max(loudest, 1)) / reach))
