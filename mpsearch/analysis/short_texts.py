@@ -10,6 +10,8 @@ from mpsearch.analysis.scoring import EmulatedScorer
 
 _FRAGILE_LOAD = 0.25
 """Where TF32 uses less of the allowed error, FP16 is likely to pass too."""
+_MOSTLY = 2.0
+"""They are left out only if they raise the error by this factor."""
 
 
 def judging_short_texts(scorer: EmulatedScorer) -> tuple[EmulatedScorer, tuple[str, ...]]:
@@ -21,7 +23,7 @@ def judging_short_texts(scorer: EmulatedScorer) -> tuple[EmulatedScorer, tuple[s
     whole, used = (
         item.afresh().with_tf32(True).on(scorer.model.all_fp32(), reference.unread_padding) for item in (strict, scorer)
     )
-    if comparer.goals.load(whole) <= max(_FRAGILE_LOAD, comparer.goals.load(used)):
+    if comparer.goals.load(whole) <= max(_FRAGILE_LOAD, _MOSTLY * comparer.goals.load(used)):
         return strict, ()
     return scorer, (
         "In texts of 2 or 3 tokens, only the used positions are held to the floor: the padded ones amplify rounding "

@@ -342,6 +342,8 @@ def _text_rows(ids: Array, sample: Sample, name: str, marker: MaskInput | Length
 
 def _is_closed(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sample]) -> bool:
     """It takes two different texts to tell. Positions and token types never fall along a row, and are no text."""
+    if any(_padded_ids(sample, name, marker) is None for sample in samples):
+        return False
     rows = (row for sample in samples for row in _text_rows(sample[name], sample, name, marker))
     texts = {tuple(row[used].tolist()) for row, used in rows}
     return len(texts) > 1 and len({text[-1] for text in texts}) == 1 and any([*t] != sorted(t) for t in texts)

@@ -9,6 +9,7 @@ import onnx
 from emulation import worst_error
 from environments import ROOT, RUNS, exported, mpsearch, peer, timed
 from scoring import Scorer, element_types, round_honestly, run_all
+from texts import as_row
 from winners import emulated
 
 from mpsearch import Manifest
@@ -63,7 +64,7 @@ def first_half_masked(sample: dict) -> dict:
 
 
 def print_further(name: str) -> None:
-    """The emulated errors of the 8-bit winners on many more sentences, and on other padding."""
+    """The emulated errors of the 8-bit winners on many more sentences, on very short ones, and on other padding."""
     folder = exported(name)
     model, further = load_model(folder / "model.onnx"), samples_in(folder / "further")
     unseen, exact = samples_in(folder / "heldout") + further, PlainSession(model).run
@@ -73,6 +74,7 @@ def print_further(name: str) -> None:
     )
     for label, samples in {
         "As they are": unseen,
+        "Cut to 3 tokens": list({row["input_ids"].tobytes(): row for row in (as_row(x, 3) for x in unseen)}.values()),
         "Padded on the left": list(map(padded_on_the_left, unseen)),
         "With the first half masked": list(map(first_half_masked, unseen)),
     }.items():

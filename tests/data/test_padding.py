@@ -94,3 +94,10 @@ def test_a_cut_text_follows_lengths_and_ids_that_are_their_own_mask():
 
 def test_texts_with_no_end_marker_are_cut_to_one_token():
     assert padded("all but one", ids=[[9, 5, 7], [4, 8, 3]], mask=[[1] * 3] * 2)["ids"] == [[9, 0, 0], [4, 0, 0]]
+
+
+def test_a_decoder_whose_mask_covers_a_cache_in_some_samples_gets_no_short_texts():
+    step = {"ids": np.array([[102], [102]]), "mask": np.ones((2, 6), int)}
+    specs = [InputSpec("ids", np.dtype(int), ("b", "n"), table_rows=200), InputSpec("mask", np.dtype(int), ("b", "t"))]
+    padding = Padding(specs, [{name: np.array(values) for name, values in TEXTS.items()}, step])
+    assert next(padding.variants(step)).sample["mask"].tolist() == [[1, 0, 0, 0, 0, 0]] * 2
