@@ -82,7 +82,7 @@ def test_a_model_that_no_exponent_helps_gets_the_answer_without_the_flag(name):
 def test_a_rescaled_winner_that_fails_on_copies_is_compared_by_what_takes_its_place(case, monkeypatch):
     def rows(check, point, count):
         fails = check._setup.survey.rescaling and point.assignment.precisions
-        yield dict.fromkeys(check._goals.floors, 0.9 if fails else 1.0)
+        yield None, dict.fromkeys(check._goals.floors, 0.9 if fails else 1.0)
 
     monkeypatch.setattr(RareErrorCheck, "_rows", rows)
     given = case("residual_overflow")
