@@ -172,7 +172,7 @@ class Padding:
 
     def _cut(self, sample: Sample, count: int) -> Sample:
         """Pads all but the first `count` used positions. A text keeps its first and last token, around its middle."""
-        result = sample | {item.name: np.minimum(sample[item.name], count) for item in self.lengths}
+        result = sample | {item.name: np.asarray(np.minimum(sample[item.name], count)) for item in self.lengths}
         for text in self._texts:
             result[text.name] = sample[text.name].copy()
             for row, used in _text_rows(result[text.name], sample, text.name, text.marker):

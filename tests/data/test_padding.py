@@ -101,3 +101,10 @@ def test_a_decoder_whose_mask_covers_a_cache_in_some_samples_gets_no_short_texts
     specs = [InputSpec("ids", np.dtype(int), ("b", "n"), table_rows=200), InputSpec("mask", np.dtype(int), ("b", "t"))]
     padding = Padding(specs, [{name: np.array(values) for name, values in TEXTS.items()}, step])
     assert next(padding.variants(step)).sample["mask"].tolist() == [[1, 0, 0, 0, 0, 0]] * 2
+
+
+def test_a_scalar_length_stays_an_array_since_no_runtime_takes_anything_else():
+    sample = {"x": np.ones((1, 9, 2), "f"), "length": np.array(9)}
+    specs = [InputSpec(name, array.dtype, array.shape) for name, array in sample.items()]
+    length = next(Padding(specs, [sample]).variants(sample)).sample["length"]
+    assert isinstance(length, np.ndarray) and (length.shape, length.dtype, length) == ((), sample["length"].dtype, 1)
