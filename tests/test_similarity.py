@@ -91,3 +91,10 @@ def test_errors_with_a_long_tail_get_a_wider_margin():
     assert margin(0.002, 0.002, 0.002, 0.002) == pytest.approx(1.25)
     assert margin(0.0023, 0.0037, 0.0023, 0.0017, 0.0033, 0.0015, 0.0021, 0.0039) == pytest.approx(2.84, abs=0.01)
     assert margin(0.0001, 0.002, 0.0) == pytest.approx(3)
+
+
+def test_the_worse_of_two_variants_with_one_label_counts():
+    comparer = Comparer(["y"], make_options({}))
+    rows = {index: {"y": Comparison(similarity, 0)} for index, similarity in enumerate([1, 0.6, 0.9])}
+    score = comparer.scores(rows, variants={1: "shifted", 2: "shifted"}).outputs["y"]
+    assert score.worst_variant == ("shifted", 0.6) and score.cautious == pytest.approx(0.5)

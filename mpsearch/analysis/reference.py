@@ -144,8 +144,12 @@ def open_cpu(model: Model, custom_ops: Sequence[Path]) -> Run:
 
 def open_lean(model: Model, custom_ops: Sequence[Path]) -> Run:
     """Runs a sample whose activations do not all fit in memory, so most come back as their extremes."""
-    whole = [name for node in _rankers(model) for name in (node.reads[0], node.writes[0]) if name in model.writer]
-    return ExtremesSession(model, custom_ops, whole).run
+    return ExtremesSession(model, custom_ops, _ranked_tensors(model)).run
+
+
+def open_outputs(model: Model, custom_ops: Sequence[Path]) -> Run:
+    """Runs the model in FP32, and returns only what a comparison needs."""
+    return PlainSession(model, custom_ops, dict.fromkeys([*model.compared, *_ranked_tensors(model)])).run
 
 
 def run_checked(run: Run, sample: Sample, label: str) -> Outputs:
@@ -247,6 +251,10 @@ def _has_nan_or_inf(values: np.ndarray) -> bool:
 
 def _rankers(model: Model) -> list[Node]:
     return [node for node in model.nodes if node.owner is None and is_standard(node.proto, "TopK") and model.runs(node)]
+
+
+def _ranked_tensors(model: Model) -> list[str]:
+    return [name for node in _rankers(model) for name in (node.reads[0], node.writes[0]) if name in model.writer]
 
 
 def _record_ranges(reference: Reference, tensors: Outputs) -> None:

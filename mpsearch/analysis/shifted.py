@@ -11,7 +11,7 @@ from itertools import chain, islice, takewhile, zip_longest
 import numpy as np
 
 from mpsearch.analysis.feedback import likely_states
-from mpsearch.analysis.reference import Reference, Run, open_cpu, with_variant
+from mpsearch.analysis.reference import Reference, Run, open_outputs, with_variant
 from mpsearch.analysis.scoring import EmulatedScorer, compare_each
 from mpsearch.model.graph import Model
 from mpsearch.records.measurement import Goals, load_of
@@ -21,6 +21,8 @@ from mpsearch.similarity.comparer import Comparer, Row, with_margin
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 
 LEAST_COPIES = 16
+NOTABLE_LOAD = 0.25
+"""A sample that uses less of the allowed error under TF32 is likely to pass in FP16 too."""
 _MOST_COPIES = 128
 """This many show an error of one input in 40 with a chance of 95%."""
 _USUAL_SECONDS = 2
@@ -28,8 +30,6 @@ _SECONDS_IN_DOUBT = 100
 _MOST_KEPT = 4
 _AMPLIFIED = 3.0
 """A hard copy has over this many times the median error."""
-_NOTABLE_LOAD = 0.25
-"""A copy that uses less of the allowed error under TF32 is likely to pass in FP16 too."""
 _LOAD_IN_DOUBT = 0.5
 _MOST_MARGIN = 2.0
 """Under sharp attention, the worst error of 3,000 inputs is up to about twice the worst of 128 copies."""
@@ -109,7 +109,7 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
         if load > 1 or not (count := copies_to_try(run_seconds, load > _LOAD_IN_DOUBT)):
             return reference
         progress.stage("Looking for hard samples", count)
-        exact, run = open_cpu(model, scorer.custom_ops), scorer.emulator.runner(model.all_fp32())
+        exact, run = open_outputs(model, scorer.custom_ops), scorer.emulator.runner(model.all_fp32())
         variants = islice(chain([first], copies), count)
         for variant, row in compare_each(model, reference, scorer.comparer, exact, run, variants):
             if found := judged(row, goals):
@@ -118,6 +118,6 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
             progress.advance()
             scorer.deadline.check()
     for load, variant in kept:
-        if load > max(_NOTABLE_LOAD, _AMPLIFIED * np.median(loads)):
+        if load > max(NOTABLE_LOAD, _AMPLIFIED * np.median(loads)):
             reference = with_variant(model, reference, variant, exact, scorer.comparer)
     return reference

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from mpsearch.analysis.feedback import feedback_of
 from mpsearch.analysis.observation import open_observer, padded_variants
-from mpsearch.analysis.reference import Reference, make_reference, open_cpu
+from mpsearch.analysis.reference import Reference, make_reference, open_outputs
 from mpsearch.analysis.scoring import score_run, why_unusable
 from mpsearch.analysis.shifted import run_on_copies
 from mpsearch.backends.isolation.runtime import RuntimeSettings
@@ -131,7 +131,7 @@ def run_verify(
                 if not scores.failure:
                     timing = engine.time(resized(samples[0], corner_of(build.shapes, "opt")))
                 if can_shift and not scores.failure and not comparer.goals.shortfalls(scores):
-                    exact = open_cpu(model, options.custom_ops)
+                    exact = open_outputs(model, options.custom_ops)
                     shifted = run_on_copies(model, reference, comparer, exact, engine.run, Deadline(_SECONDS_OF_COPIES))
         except CandidateError as error:
             scores = comparer.failed(error)

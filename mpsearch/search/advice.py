@@ -11,6 +11,7 @@ import numpy as np
 from mpsearch.analysis.clamping import masked_nodes
 from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.noise import NoiseModel
+from mpsearch.analysis.padded_errors import spoiled_by_padding
 from mpsearch.analysis.problem import Problem
 from mpsearch.analysis.rescaling.exponents import find_parts
 from mpsearch.analysis.rescaling.needs import find_ranges
@@ -41,8 +42,6 @@ _GAIN_FOR_NEW_TYPES = 0.05
 """The caller must change too, so FP16 inputs and outputs are suggested only for this much."""
 _GAIN_FOR_UNPADDED = 0.05
 """Leaving out padded positions weakens the promise, so it is suggested only for this much."""
-_MOSTLY = 2.0
-"""And only if they raise the error by this factor."""
 _MOST_FLAGS = 4
 
 
@@ -131,9 +130,8 @@ def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, d
     with suppress(OutOfTimeError):
         deadline.check()
         scorers = screen.scorer, screen.scorer.judged_by(comparer.unpadded())
-        whole, used = (scorer.on(fastest, range(len(setup.reference.samples))) for scorer in scorers)
-        if problem.goals.load(whole) > max(1, _MOSTLY * problem.goals.load(used)):
-            before, after = (min(scores.lowest.values()) for scores in (whole, used))
+        if found := spoiled_by_padding(*scorers, fastest, range(len(setup.reference.samples)), least_load=1):
+            before, after = found
             yield (
                 f"The fastest assignment comes down to {before:.4g} (emulated), but only to {after:.4g} without the "
                 f"padded positions of {some(padded)}. If you never read those, --metric {UNPADDED} could win up to "

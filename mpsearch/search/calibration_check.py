@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-from mpsearch.analysis.reference import Run, open_cpu
+from mpsearch.analysis.reference import Run, open_outputs
 from mpsearch.analysis.scoring import compare_each
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
@@ -33,7 +33,7 @@ class CalibrationCheck:
         self._tried.add(trial)
         self._worker.progress.stage(f"Trial {trial} on the calibration samples", holdout.calibrating)
         samples = (Variant(f"with the values of sample {n}", "calibration", item) for n, item in holdout.calibration())
-        exact = open_cpu(setup.problem.model, setup.inputs.options.custom_ops)
+        exact = open_outputs(setup.problem.model, setup.inputs.options.custom_ops)
         try:
             with closing(self._meter.build(point.assignment)) as engine:
                 failing = [item for item in self._lessons if item.kind == "calibration"]

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from mpsearch.analysis.reference import open_cpu
+from mpsearch.analysis.reference import open_outputs
 from mpsearch.analysis.scoring import compare_each
 from mpsearch.analysis.shifted import (
     LEAST_COPIES,
@@ -105,7 +105,7 @@ class RareErrorCheck:
             return
         worker.deadline.check()
         worker.progress.stage(f"Trial {point.trial} on shifted samples", count)
-        exact, copies = open_cpu(model, options.custom_ops), chain([first], copies)
+        exact, copies = open_outputs(model, options.custom_ops), chain([first], copies)
         with closing(self._meter.build(point.assignment)) as engine:
             for copy, row in compare_each(model, reference, setup.comparer, exact, engine.run, copies):
                 found = judged(row, self._goals)

@@ -15,11 +15,11 @@ from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
 from mpsearch.analysis.observation import Observation, open_observer, padded_variants
+from mpsearch.analysis.padded_errors import judging_short_texts
 from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes, validation_reference
 from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
 from mpsearch.analysis.shifted import with_hard_copies
-from mpsearch.analysis.short_texts import judging_short_texts
 from mpsearch.analysis.tracing import Trace, trace
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part

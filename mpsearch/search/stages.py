@@ -11,7 +11,7 @@ from mpsearch.analysis.clamping import keeping_the_clamp
 from mpsearch.analysis.localize import Localizer, without_emulation
 from mpsearch.analysis.noise import allowed_noise
 from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.reference import open_cpu, with_variant
+from mpsearch.analysis.reference import open_outputs, with_variant
 from mpsearch.analysis.scoring import Screen, final_run
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import QUANTIZED, Precision
@@ -115,7 +115,7 @@ class Search:
         """They count on it as derived samples do, with a margin."""
         setup, reference = self.setup, self.setup.reference
         assert setup.screen is not None
-        exact = open_cpu(setup.problem.model, self._options.custom_ops)
+        exact = open_outputs(setup.problem.model, self._options.custom_ops)
         for variant in self._lessons:
             reference = with_variant(setup.problem.model, reference, variant, exact, setup.comparer)
         return Screen(setup.screen.scorer.with_variants(replace(reference, peaks=setup.reference.peaks)))

@@ -191,7 +191,7 @@ class Comparer:
         outputs = {}
         for name in self.metrics:
             given = {index: row[name] for index, row in rows.items() if index not in labels}
-            derived = {labels[index]: row[name] for index, row in rows.items() if index in labels}
+            derived = [(labels[index], row[name]) for index, row in rows.items() if index in labels]
             outputs[name] = _with_variants(given, derived) if derived else summarize(given)
         return Scores(outputs=outputs, noise=max(map(self.noise, rows.values())), failure=failure, task=task)
 
@@ -223,12 +223,12 @@ def _expected_worst(errors: Floats) -> float:
     return bound
 
 
-def _with_variants(given: Mapping[int, Comparison], derived: Mapping[str, Comparison]) -> OutputScore:
+def _with_variants(given: Mapping[int, Comparison], derived: Sequence[tuple[str, Comparison]]) -> OutputScore:
     """The similarity stays that of the user's samples, and the worst variant lowers what is expected on others."""
     score = summarize(given)
     similarity, label = min(
         (summarize({**given, -1: item}).similarity if item.pooled else item.similarity, label)
-        for label, item in derived.items()
+        for label, item in derived
     )
     cautious = min(score.cautious, max(0.0, 1 - LEAST_MARGIN * (1 - similarity)))
     return score.model_copy(update={"cautious": cautious, "worst_variant": (label, similarity)})

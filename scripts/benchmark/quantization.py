@@ -9,7 +9,7 @@ import onnx
 from emulation import worst_error
 from environments import ROOT, RUNS, exported, mpsearch, peer, timed
 from scoring import Scorer, element_types, round_honestly, run_all
-from texts import as_row
+from texts import distinct_rows
 from winners import emulated
 
 from mpsearch import Manifest
@@ -74,7 +74,7 @@ def print_further(name: str) -> None:
     )
     for label, samples in {
         "As they are": unseen,
-        "Cut to 3 tokens": list({row["input_ids"].tobytes(): row for row in (as_row(x, 3) for x in unseen)}.values()),
+        "Cut to 3 tokens": distinct_rows(unseen, 3),
         "Padded on the left": list(map(padded_on_the_left, unseen)),
         "With the first half masked": list(map(first_half_masked, unseen)),
     }.items():

@@ -21,6 +21,10 @@ def as_row(sample: dict, length: int = WIDTH) -> dict:
     return {name: np.pad(values[:, kept], ((0, 0), (0, WIDTH - len(kept)))) for name, values in sample.items()}
 
 
+def distinct_rows(samples: list[dict], length: int) -> list[dict]:
+    return list({row["input_ids"].tobytes(): row for row in (as_row(sample, length) for sample in samples)}.values())
+
+
 def main(names: list[str]) -> None:
     print("| Model | Tokens at most | Texts | Median / worst | Below the floor | Without padded positions |")
     print("|---|--:|--:|--:|--:|--:|")
@@ -32,8 +36,8 @@ def main(names: list[str]) -> None:
         exact, run = PlainSession(model).run, emulated(model.path, out)
         sentences = samples_in(more / "heldout") + samples_in(more / "further")
         for length in (WIDTH, 6, 4, 3):
-            rows = {row["input_ids"].tobytes(): row for row in (as_row(sample, length) for sample in sentences)}
-            found = np.array([errors(exact, run, row) for row in rows.values()])
+            rows = distinct_rows(sentences, length)
+            found = np.array([errors(exact, run, row) for row in rows])
             below, whole = (~(found <= 1 - FLOOR)).sum(0), found[:, 0]
             spread = f"{np.median(whole):.2g} / {whole.max():.2g}"
             print(f"| {name} | {length} | {len(rows)} | {spread} | {below[0]} | {below[1]} |", flush=True)

@@ -65,5 +65,5 @@ def choose_range(
         return method, METHODS[method](seen)
     if precision is not INT8:
         return "max", seen.peak * headroom
-    ranges = ((name, find(seen)) for name, find in METHODS.items())
-    return min(ranges, key=lambda item: squared_error(seen, precision, item[1], min(seen.spread(), headroom)))
+    ranges, louder = ((name, find(seen)) for name, find in METHODS.items()), min(seen.spread(), headroom)
+    return min(ranges, key=lambda item: squared_error(seen, precision, item[1], louder))
