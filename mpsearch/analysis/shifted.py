@@ -13,7 +13,7 @@ import numpy as np
 from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.reference import Reference, Run, open_outputs, with_variant
 from mpsearch.analysis.scoring import EmulatedScorer, compare_each
-from mpsearch.model.graph import Model
+from mpsearch.model.graph import Model, Node
 from mpsearch.records.measurement import Goals, load_of
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
@@ -26,7 +26,10 @@ NOTABLE_LOAD = 0.25
 _MOST_COPIES = 128
 """This many show an error of one input in 40 with a chance of 95%."""
 _USUAL_SECONDS = 2
+_SECONDS_WITH_ATTENTION = 15
 _SECONDS_IN_DOUBT = 100
+_SHARP_SCORE = 8.0
+"""From here on, rounding a score to FP16 can move its weight by 0.4% or more."""
 _MOST_KEPT = 4
 _AMPLIFIED = 3.0
 """A hard copy has over this many times the median error."""
@@ -47,10 +50,22 @@ def shifted_copies(reference: Reference, rng: np.random.Generator) -> Iterator[V
                 yield Variant(label, "shifted", annotated(found[1], extras_of(sample)))
 
 
-def copies_to_try(run_seconds: float, in_doubt: bool) -> int:
+def copies_to_try(model: Model, reference: Reference, run_seconds: float, in_doubt: bool) -> int:
     """Returns how many copies are worth their time. A model that may amplify rounding gets many more."""
-    count = min(int((_SECONDS_IN_DOUBT if in_doubt else _USUAL_SECONDS) / run_seconds) // 2, _MOST_COPIES)
-    return max(count, LEAST_COPIES) if in_doubt else count * (count >= LEAST_COPIES)
+
+    def within(seconds: float) -> int:
+        return min(int(seconds / run_seconds) // 2, _MOST_COPIES)
+
+    if in_doubt or any(_is_sharp_attention(node, model, reference) for node in model.nodes):
+        return max(within(_SECONDS_IN_DOUBT if in_doubt else _SECONDS_WITH_ATTENTION), LEAST_COPIES)
+    return count if (count := within(_USUAL_SECONDS)) >= LEAST_COPIES else 0
+
+
+def _is_sharp_attention(node: Node, model: Model, reference: Reference) -> bool:
+    """Scores that cannot be seen, behind a mask or inside an operator or a body, are taken to be large."""
+    if node.op_type != "Softmax" or node.writes[0] in model.outputs:
+        return node.op_type.endswith("Attention")
+    return node.reads[0] not in reference.peaks or reference.peaks[node.reads[0]].magnitude >= _SHARP_SCORE
 
 
 def judged(row: Row, goals: Goals) -> Mapping[str, float]:
@@ -106,7 +121,7 @@ def with_hard_copies(scorer: EmulatedScorer, run_seconds: float, progress: Progr
     with suppress(OutOfTimeError):
         load = goals.load(probe.on(model.all_fp32(), range(reference.given)))
         # Samples that fail by themselves lead the search to the fault, and with errors that jump less.
-        if load > 1 or not (count := copies_to_try(run_seconds, load > _LOAD_IN_DOUBT)):
+        if load > 1 or not (count := copies_to_try(model, reference, run_seconds, load > _LOAD_IN_DOUBT)):
             return reference
         progress.stage("Looking for hard samples", count)
         exact, run = open_outputs(model, scorer.custom_ops), scorer.emulator.runner(model.all_fp32())

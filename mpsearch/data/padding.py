@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,15 @@ class ClosedText:
     marker: MaskInput | LengthInput
 
 
+class _Track(NamedTuple):
+    """The positions along an axis of an input, in some of its rows, that a shift moves."""
+
+    name: str
+    axis: int
+    positions: Array
+    rows: slice = slice(None)
+
+
 class Padding:
     def __init__(self, specs: Sequence[InputSpec], samples: Sequence[Sample]) -> None:
         self._specs, self._tokens = specs, [spec.name for spec in specs if spec.table_rows]
@@ -100,26 +110,32 @@ class Padding:
         self, sample: Sample, rng: np.random.Generator, states: Collection[str] = ()
     ) -> Iterator[tuple[int, Sample]]:
         """Yields each amount in random order, and the sample with its signals, images and tokens rolled by it."""
-        axes = {}
+        tracks: list[_Track] = []
         for spec in self._specs:
             array, is_mask = sample[spec.name], any(mask.name == spec.name for mask in self.masks)
             is_signal = (array.dtype.kind == "f" or array.dtype == np.uint8) and not is_mask and array.any()
             if is_signal and spec.name not in states and (axis := _axis_to_shift(spec, array)):
-                axes[spec.name] = axis
-        used = {name: self._used_positions(sample, name, axis) for name, axis in axes.items()}
-        for spec in self._specs:
-            if spec.table_rows and (ids := sample[spec.name]).ndim > 1:
-                # The first and the last token are often markers, which real inputs never move.
-                inner = self._used_positions(sample, spec.name, ids.ndim - 1)[1:-1]
-                # Positions and token types never fall, and must stay as they are.
-                if (ids[..., inner[1:]] < ids[..., inner[:-1]]).any():
-                    axes[spec.name], used[spec.name] = ids.ndim - 1, inner
-        for amount in rng.permutation(np.arange(1, max(map(len, used.values()), default=0))):
-            result = sample | {name: sample[name].copy() for name in axes}
-            for name, positions in used.items():
-                along = np.moveaxis(result[name], axes[name], 0)
-                along[positions] = along[np.roll(positions, amount)]
+                tracks.append(_Track(spec.name, axis, self._used_positions(sample, spec.name, axis)))
+            elif spec.table_rows and array.ndim > 1:
+                tracks += self._words(sample, spec.name)
+        for amount in rng.permutation(np.arange(1, max((len(item.positions) for item in tracks), default=0))):
+            result = sample | {name: sample[name].copy() for name in {item.name for item in tracks}}
+            for item in tracks:
+                along = np.moveaxis(result[item.name][item.rows], item.axis, 0)
+                along[item.positions] = along[np.roll(item.positions, amount)]
             yield int(amount), result
+
+    def _words(self, sample: Sample, name: str) -> list[_Track]:
+        """Returns the tokens of each text but its first and last. Those are often markers, which never move."""
+        ids, axis = sample[name], sample[name].ndim - 1
+        if masks := [used for used in self.used_rows(sample).values() if used.shape == ids.shape]:
+            rows = enumerate(np.all(masks, axis=0))
+            tracks = [_Track(name, axis, np.flatnonzero(used)[1:-1], slice(row, row + 1)) for row, used in rows]
+        else:
+            tracks = [_Track(name, axis, self._used_positions(sample, name, axis)[1:-1])]
+        # Positions and token types never fall, and must stay as they are.
+        texts = (ids[item.rows][..., item.positions] for item in tracks)
+        return tracks if any((text[..., 1:] < text[..., :-1]).any() for text in texts) else []
 
     def _used_positions(self, sample: Sample, name: str, axis: int) -> Array:
         """Returns the positions along an input's axis that no row pads. Only these are shifted."""

@@ -54,7 +54,9 @@ class RareErrorCheck:
             return None
         self._tried.add(point.trial)
         others_fail = any(item.fails(goals) for item in known.values())
-        count = self._count(point, any(item.lacks_margin(goals) for item in known.values()))
+        in_doubt = self._is_in_doubt(point) or any(item.lacks_margin(goals) for item in known.values())
+        problem = setup.problem
+        count = max(copies_to_try(problem.model, setup.reference, problem.run_seconds, in_doubt), LEAST_COPIES)
         rows, complete = list[Mapping[str, float]](), True
         worst, highest = None, 0.0
         try:
@@ -82,18 +84,16 @@ class RareErrorCheck:
         # One that fails may be at a tipping point, where a single run that passes shows little.
         self._lessons.append(replace(lesson, kind="fragile") if load > 1 else lesson)
 
-    def _count(self, point: Point, others_miss: bool) -> int:
+    def _is_in_doubt(self, point: Point) -> bool:
+        """Whether the search has seen a sign that the model amplifies rounding."""
         problem, variants = self._setup.problem, self._setup.reference.variants.values()
         findings = self._worker.study.findings(problem.move.target)
         rounding_faults = bool(findings and findings.has_rounding_faults and not problem.move.quantizes)
-        if others_miss or rounding_faults or any(variant.kind in ("shifted", "fragile") for variant in variants):
-            return copies_to_try(problem.run_seconds, in_doubt=True)
-        if point.assignment.quantized.any():
-            # Its margin is wide for clipping, which says nothing of rare errors.
-            return max(copies_to_try(problem.run_seconds, in_doubt=False), LEAST_COPIES)
-        scores = point.measurement.scores.outputs.values()
-        uneven = any(1 - item.cautious > _WIDE_MARGIN * (1 - item.similarity) > 0 for item in scores)
-        return copies_to_try(problem.run_seconds, uneven)
+        if rounding_faults or any(variant.kind in ("shifted", "fragile") for variant in variants):
+            return True
+        # The margin of an 8-bit point is wide for clipping, which says nothing of rare errors.
+        scores = () if point.assignment.quantized.any() else point.measurement.scores.outputs.values()
+        return any(1 - item.cautious > _WIDE_MARGIN * (1 - item.similarity) > 0 for item in scores)
 
     def _rows(self, point: Point, count: int) -> Iterator[tuple[Variant, Mapping[str, float]]]:
         """Yields each copy that FP32 takes, with the similarities on it."""

@@ -6,13 +6,14 @@ import pytest
 
 import mpsearch
 from mpsearch.analysis.reference import make_reference, open_cpu
-from mpsearch.analysis.shifted import shifted_copies
+from mpsearch.analysis.shifted import copies_to_try, shifted_copies
 from mpsearch.data.padding import Padding
 from mpsearch.export.verdict import rare_error_warnings
 from mpsearch.model.load import load_model
 from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import InputSpec
 from mpsearch.records.study import RareErrors
+from mpsearch.search.rare_errors import RareErrorCheck
 from mpsearch.system.progress import Deadline, Progress
 from tests.graphs import normal, parse, save
 
@@ -34,9 +35,10 @@ def clips(seeds):
     return [{"x": normal(1, 4096, seed=seed)} for seed in seeds]
 
 
-def search(sharpness, **options):
+def search(sharpness, samples=4, **options):
+    data = clips(range(samples))
     return mpsearch.optimize(
-        pooled_audio(sharpness), data=clips(range(4)), backend="emulate", objective="fp16-share", out="out", **options
+        pooled_audio(sharpness), data=data, backend="emulate", objective="fp16-share", out="out", **options
     )
 
 
@@ -48,19 +50,50 @@ def rejected_trial(result):
     return int(re.search(r"Trial (\d+) is left off the front: it is below the floor", result.verdict)[1])
 
 
-def test_a_smooth_model_gets_no_copies_and_no_warning():
+def test_a_smooth_model_gets_no_hard_copies_and_no_warning():
     result = search(sharpness=1)
     assert result.manifest.result.fp16_share == 1
     assert not rare(result) and "shifted" not in result.verdict
 
 
-def test_hard_copies_lead_the_search_to_a_fault_that_the_samples_miss():
+@pytest.fixture(params=["quick", "slow"])
+def any_speed(request, monkeypatch):
+    """A slow model takes as long for a sample as a text encoder of 12 layers does."""
+    if request.param == "slow":
+        monkeypatch.setattr("mpsearch.search.setup._run_seconds", lambda *_: 0.08)
+
+
+def test_hard_copies_lead_the_search_to_a_fault_that_the_samples_miss(any_speed):
     result = search(sharpness=20)
     outcome = result.manifest.result
     assert outcome.all_fp16.similarity > 0.99 and outcome.fp16_share < 1 and outcome.tf32
     assert re.search(r"all-FP16 is broken with the values of sample \d shifted by \d+", result.verdict)
     assert result.verdict.count("with the values of a sample shifted") == 1
     assert not result.missed and not rare(result)
+
+
+def test_the_winner_of_a_slow_and_smooth_model_is_run_on_a_few_copies(monkeypatch):
+    monkeypatch.setattr("mpsearch.search.setup._run_seconds", lambda *_: 1.0)
+    found, run = [], RareErrorCheck.run
+    monkeypatch.setattr(RareErrorCheck, "run", lambda *arguments: found.append(run(*arguments)) or found[-1])
+    assert search(sharpness=1, samples=16).manifest.result.fp16_share == 1
+    assert [(item.copies, item.failed) for item in found if item] == [(16, 0)]
+
+
+@pytest.mark.parametrize(
+    ("body", "scale", "count"),
+    [
+        ("p = Softmax(x)  y = MatMul(p, x)", 10, 30),
+        ("p = Softmax(x)  y = MatMul(p, x)", 1, 0),
+        ("p = MatMul(x, x)  y = Softmax(p)", 10, 0),
+    ],
+    ids=["sharp attention", "smooth attention", "classifier"],
+)
+def test_only_sharp_attention_is_worth_the_time_of_many_slow_copies(body, scale, count):
+    model = load_model(save(parse(f"g (float[8, 8] x) => (float[8, 8] y) {{ {body} }}")))
+    reference = make_reference(model, open_cpu(model, ()), [{"x": scale * normal(8, 8)}], Progress())
+    assert copies_to_try(model, reference, run_seconds=0.25, in_doubt=False) == count
+    assert copies_to_try(model, reference, run_seconds=0.25, in_doubt=True) == 128
 
 
 def test_hard_copies_turn_tf32_off():
@@ -248,3 +281,14 @@ def test_tokens_are_shifted_between_their_markers_and_positions_and_types_stay()
         2: [[101, 7, 8, 9, 102, 0]],
     }
     assert all(np.array_equal(copy[name], sample[name]) for copy in copies.values() for name in set(sample) - {"ids"})
+
+
+def test_each_text_of_a_padded_batch_is_shifted_within_its_own_tokens():
+    ids = np.array([[101, 9, 7, 8, 102], [101, 5, 6, 102, 0], [0, 0, 0, 101, 102]])
+    sample = {"ids": ids, "mask": np.minimum(ids, 1)}
+    specs = [InputSpec("ids", ids.dtype, ids.shape, table_rows=200), InputSpec("mask", ids.dtype, ids.shape)]
+    copies = dict(Padding(specs, [sample]).shifted(sample, np.random.default_rng(0)))
+    assert {amount: copy["ids"].tolist() for amount, copy in copies.items()} == {
+        1: [[101, 8, 9, 7, 102], [101, 6, 5, 102, 0], [0, 0, 0, 101, 102]],
+        2: [[101, 7, 8, 9, 102], [101, 5, 6, 102, 0], [0, 0, 0, 101, 102]],
+    }
