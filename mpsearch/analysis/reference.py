@@ -72,6 +72,11 @@ class Reference:
         return len(self.samples) - len(self.variants)
 
     @property
+    def texts(self) -> int:
+        """How many different texts the user's samples hold."""
+        return self.padding.count_texts(self.samples[: self.given])
+
+    @property
     def labels(self) -> dict[int, str]:
         return {index: variant.label for index, variant in self.variants.items()}
 

@@ -352,7 +352,11 @@ def final_run(
             scores = score_run(engine.run, unseen, comparer) if unseen else None
     except CandidateError as error:
         return FinalRun(missed=(f"The chosen model failed when it was run again: {error}",))
-    return FinalRun(metrics=metrics, validation=scores and Validation(similarity=scores.similarity, scores=scores))
+    if not (unseen and scores):
+        return FinalRun(metrics=metrics)
+    return FinalRun(
+        metrics=metrics, validation=Validation(similarity=scores.similarity, scores=scores, texts=unseen.texts)
+    )
 
 
 def _all_metrics(

@@ -13,7 +13,7 @@ import numpy as np
 from mpsearch.analysis.feedback import likely_states
 from mpsearch.analysis.reference import Reference, Run, open_outputs, with_variant
 from mpsearch.analysis.scoring import EmulatedScorer, compare_each
-from mpsearch.model.graph import Model, Node
+from mpsearch.model.graph import Model
 from mpsearch.records.measurement import Goals, load_of
 from mpsearch.records.signature import Variant, annotated, extras_of
 from mpsearch.records.study import RareErrors
@@ -23,7 +23,7 @@ from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 LEAST_COPIES = 16
 NOTABLE_LOAD = 0.25
 """A sample that uses less of the allowed error under TF32 is likely to pass in FP16 too."""
-_MOST_COPIES = 128
+ENOUGH_INPUTS = 128
 """This many show an error of one input in 40 with a chance of 95%."""
 _USUAL_SECONDS = 2
 _SECONDS_WITH_ATTENTION = 15
@@ -40,7 +40,7 @@ _MOST_MARGIN = 2.0
 
 def shifted_copies(reference: Reference, rng: np.random.Generator) -> Iterator[Variant]:
     """Yields a copy of each of the user's samples in turn, until they have no new shift left."""
-    samples = () if reference.loops else reference.samples[: min(reference.given, _MOST_COPIES)]
+    samples = () if reference.loops else reference.samples[: min(reference.given, ENOUGH_INPUTS)]
     # A state is the model's own work, and its axes may be in any order.
     states = {name for pair in zip(samples, reference.outputs, strict=False) for name in likely_states(*pair).values()}
     for copies in zip_longest(*(reference.padding.shifted(sample, rng, states) for sample in samples)):
@@ -54,18 +54,26 @@ def copies_to_try(model: Model, reference: Reference, run_seconds: float, in_dou
     """Returns how many copies are worth their time. A model that may amplify rounding gets many more."""
 
     def within(seconds: float) -> int:
-        return min(int(seconds / run_seconds) // 2, _MOST_COPIES)
+        return min(int(seconds / run_seconds) // 2, ENOUGH_INPUTS)
 
-    if in_doubt or any(_is_sharp_attention(node, model, reference) for node in model.nodes):
+    if in_doubt or has_sharp_attention(model, reference):
         return max(within(_SECONDS_IN_DOUBT if in_doubt else _SECONDS_WITH_ATTENTION), LEAST_COPIES)
     return count if (count := within(_USUAL_SECONDS)) >= LEAST_COPIES else 0
 
 
-def _is_sharp_attention(node: Node, model: Model, reference: Reference) -> bool:
+def has_sharp_attention(model: Model, reference: Reference) -> bool:
     """Scores that cannot be seen, behind a mask or inside an operator or a body, are taken to be large."""
-    if node.op_type != "Softmax" or node.writes[0] in model.outputs:
-        return node.op_type.endswith("Attention")
-    return node.reads[0] not in reference.peaks or reference.peaks[node.reads[0]].magnitude >= _SHARP_SCORE
+    inner = (node for node in model.nodes if node.op_type == "Softmax" and node.writes[0] not in model.outputs)
+    peaks = (reference.peaks.get(node.reads[0]) for node in inner)
+    is_fused = any(node.op_type.endswith("Attention") for node in model.nodes)
+    return is_fused or any(peak is None or peak.magnitude >= _SHARP_SCORE for peak in peaks)
+
+
+def missing_texts(model: Model, reference: Reference, calibration_samples: int) -> int:
+    """Returns how many more texts it takes to show rare errors. Copies do not count, since they keep their words."""
+    if not (texts := reference.texts) or not has_sharp_attention(model, reference):
+        return 0
+    return max(ENOUGH_INPUTS - texts - calibration_samples * texts // reference.given, 0)
 
 
 def judged(row: Row, goals: Goals) -> Mapping[str, float]:
@@ -102,7 +110,7 @@ def run_on_copies(
     model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, deadline: Deadline
 ) -> RareErrors | None:
     """Runs as many copies as the deadline allows. Raises CandidateError if `run` fails on one that FP32 takes."""
-    copies = islice(shifted_copies(reference, np.random.default_rng(0)), _MOST_COPIES)
+    copies = islice(shifted_copies(reference, np.random.default_rng(0)), ENOUGH_INPUTS)
     rows = compare_each(model, reference, comparer, exact, run, takewhile(lambda _: deadline.remaining(), copies))
     return sum_up([found for _, row in rows if (found := judged(row, comparer.goals))], comparer.goals)
 

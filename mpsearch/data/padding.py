@@ -148,6 +148,11 @@ class Padding:
                 used[sample[length.name].min() :] = False
         return np.flatnonzero(used)
 
+    def count_texts(self, samples: Sequence[Sample]) -> int:
+        """Returns how many different rows of token ids the samples hold."""
+        rows = ({row.tobytes() for item in samples for row in np.atleast_2d(item[name])} for name in self._tokens)
+        return max(map(len, rows), default=0)
+
     def at_full_length(self, sample: Sample) -> Sample:
         """The sample with each length input at the size of its axis."""
         return sample | {

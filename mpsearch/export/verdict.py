@@ -197,7 +197,9 @@ def convolution_warning(count: int, worst_case: float | None) -> str:
     )
 
 
-def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals: Goals) -> Iterator[str]:
+def rare_error_warnings(
+    point: Point, by_trial: Mapping[int, RareErrors], goals: Goals, missing_texts: int
+) -> Iterator[str]:
     """Says what the shifted copies leave open about the point that is exported."""
     own, others = by_trial.get(point.trial), [item for trial, item in by_trial.items() if trial != point.trial]
     if own and own.fails(goals):
@@ -214,6 +216,11 @@ def rare_error_warnings(point: Point, by_trial: Mapping[int, RareErrors], goals:
         yield (
             f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
             "Check many with --validate-data."
+        )
+    elif missing_texts:
+        yield (
+            "Attention can amplify rounding on rare texts, and yours are too few to show an error on one in 40. "
+            f"Check at least {missing_texts:,} others with --validate-data."
         )
 
 

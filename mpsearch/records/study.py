@@ -136,6 +136,8 @@ class Validation(Record):
     similarity: float
     scores: Scores | None = None
     """None for a figure that only an earlier manifest recorded."""
+    texts: int = 0
+    """How many different texts the samples held."""
 
     def missed(self, goals: Goals) -> list[str]:
         """A sentence for each goal that the validation samples miss."""
@@ -308,6 +310,8 @@ class Description(Record):
     """The labels of the derived samples."""
     warnings: tuple[str, ...] = ()
     """What the samples and their variants do not cover."""
+    missing_texts: int = 0
+    """How many more texts it takes to show the rare errors of a model with sharp attention."""
 
     @property
     def exponents(self) -> tuple[Scaling, ...]:

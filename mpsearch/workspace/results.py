@@ -205,8 +205,13 @@ class StudyResults:
         return bool(needed) and not self.checks.ran_on_calibration(point.trial)
 
     def _rare_error_warnings(self, point: Point) -> list[str]:
-        rounds = point.assignment.precisions or (self.study.description.tf32 and self.build_settings(point).tf32)
-        return list(verdict.rare_error_warnings(point, self.checks.rare_errors, self.request.goals)) if rounds else []
+        description, goals = self.study.description, self.request.goals
+        if not point.assignment.precisions and not (description.tf32 and self.build_settings(point).tf32):
+            return []
+        validation = self.checks.validations.get(point.trial)
+        is_open = any(goals.floors.values()) and not (validation and validation.texts >= description.missing_texts)
+        missing = description.missing_texts if is_open else 0
+        return list(verdict.rare_error_warnings(point, self.checks.rare_errors, goals, missing))
 
     def _convolution_warnings(self, point: Point) -> list[str]:
         description, worst = self.study.description, self.checks.worst_cases.get(point.trial)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsearch.analysis.shifted import missing_texts
 from mpsearch.data.profiles import BOUNDS, corner_of
 from mpsearch.data.samples import show_shapes
 from mpsearch.records.assignment import Assignment
@@ -244,6 +245,7 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
         output_kinds=setup.comparer.kinds,
         variants=tuple(setup.reference.labels.values()),
         warnings=(*random, *setup.warnings),
+        missing_texts=missing_texts(inputs.model, setup.reference, inputs.samples.identity.calibration),
     )
 
 

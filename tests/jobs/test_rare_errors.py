@@ -165,7 +165,7 @@ def test_a_trial_that_was_not_run_on_copies_is_warned_of_where_another_lacks_the
     goals = Goals(objective="qps", target_qps=None, min_similarity=0.99, floors={"y": 0.99})
     for cautious, count in [(0.985, 1), (0.992, 0)]:
         others = {1: RareErrors(copies=128, failed=0, lowest=0.994, cautious={"y": cautious})}
-        assert len(list(rare_error_warnings(SimpleNamespace(trial=2), others, goals))) == count
+        assert len(list(rare_error_warnings(SimpleNamespace(trial=2), others, goals, 0))) == count
 
 
 def test_verify_finds_a_rare_error_from_samples_that_pass():
@@ -180,6 +180,42 @@ def test_verify_finds_a_rare_error_from_samples_that_pass():
 def test_tf32_that_was_asked_for_and_fails_on_copies_is_a_missed_goal():
     result = search(sharpness=100, tf32=True)
     assert result.missed and result.manifest.result.trial == 0
+
+
+def text_model(attention):
+    text = f"""g (int64[batch, 8] ids) => (float[batch, 8, 32] y) {{
+        x = Gather(table, ids)
+        keys = Transpose <perm = [0, 2, 1]> (x)
+        scores = MatMul(x, keys)
+        weights = {attention}(scores)
+        y = MatMul(weights, x)
+    }}"""
+    return save(parse(text, table=normal(100, 32)))
+
+
+def texts(samples, rows, seed):
+    return [{"ids": ids} for ids in np.random.default_rng(seed).integers(0, 100, (samples, rows, 8))]
+
+
+def about_texts(result):
+    return [text for text in result.manifest.result.warnings if "rare texts" in text]
+
+
+def test_too_few_texts_for_attention_are_warned_of_until_enough_others_are_validated():
+    settings = {"backend": "emulate", "objective": "fp16-share", "out": "out", "build_check": False}
+    result = mpsearch.optimize(text_model("Softmax"), data=texts(8, 2, seed=0), **settings)
+    (warning,) = about_texts(result)
+    assert warning.endswith("Check at least 112 others with --validate-data.") and not result.missed
+    assert about_texts(mpsearch.select("out", validate_data=texts(1, 56, seed=1) * 2)) == [warning]
+    assert not about_texts(mpsearch.select("out", validate_data=texts(2, 56, seed=1)))
+    assert not about_texts(mpsearch.select("out"))
+
+
+@pytest.mark.parametrize(("attention", "rows"), [("Softmax", 16), ("Sigmoid", 2)], ids=["enough", "no attention"])
+def test_other_text_models_get_no_warning_about_their_texts(attention, rows):
+    settings = {"backend": "emulate", "objective": "fp16-share", "out": "out", "build_check": False}
+    result = mpsearch.optimize(text_model(attention), data=texts(8, rows, seed=0), **settings)
+    assert result.manifest.result.fp16_share == 1 and not about_texts(result)
 
 
 def test_a_check_that_the_timeout_cuts_short_says_so_and_is_finished_by_the_next_run(monkeypatch):
