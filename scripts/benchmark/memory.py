@@ -25,7 +25,7 @@ def write_large_model(folder: Path) -> float:
             (rng.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5).tofile(file)
             nodes.append(helper.make_node("MatMul", [f"x{layer}", f"w{layer}"], [f"m{layer}"]))
             nodes.append(helper.make_node("Tanh", [f"m{layer}"], [f"x{layer + 1}"]))
-    first, last = ([helper.make_tensor_value_info(f"x{n}", TensorProto.FLOAT, [4, WIDTH])] for n in (0, LAYERS))
+    first, last = ([helper.make_tensor_value_info(f"x{n}", TensorProto.FLOAT, [1, 4, WIDTH])] for n in (0, LAYERS))
     graph = helper.make_graph(nodes, "large", first, last, weights)
     onnx.save(
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), folder / "model.onnx"

@@ -12,15 +12,19 @@ from environments import RUNS, mpsearch, peer, timed
 from tests import cases
 
 
-def measured(command: list, out: Path) -> tuple[float, float]:
+def measured(command: list) -> tuple[float, float]:
     """Seconds on the clock, and peak resident memory in GB."""
-    shutil.rmtree(out, ignore_errors=True)
     started = time.monotonic()
-    process = subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"failed: {' '.join(map(str, command))}")
     return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+
+
+def afresh(command: list, out: Path) -> tuple[float, float]:
+    shutil.rmtree(out, ignore_errors=True)
+    return measured([*command, "--out", out])
 
 
 def main() -> None:
@@ -34,7 +38,7 @@ def main() -> None:
             arguments = "--data", folder / "search", "--objective", objective, "--backend=emulate", "--no-build-check"
             command = mpsearch("optimize", folder / "model.onnx", *arguments)
             runs = [
-                [measured(command + flags, folder / objective) for flags in ([], ["--rescale"])] for _ in range(repeats)
+                [afresh(command + flags, folder / objective) for flags in ([], ["--rescale"])] for _ in range(repeats)
             ]
             (took, peak), (scaled, scaled_peak) = np.median(runs, axis=0)
             growth = took / seconds.setdefault(objective, took)
