@@ -23,7 +23,7 @@ from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 LEAST_COPIES = 16
 NOTABLE_LOAD = 0.25
 """A sample that uses less of the allowed error under TF32 is likely to pass in FP16 too."""
-ENOUGH_INPUTS = 128
+_ENOUGH_INPUTS = 128
 """This many show an error of one input in 40 with a chance of 95%."""
 _USUAL_SECONDS = 2
 _SECONDS_WITH_ATTENTION = 15
@@ -40,7 +40,7 @@ _MOST_MARGIN = 2.0
 
 def shifted_copies(reference: Reference, rng: np.random.Generator) -> Iterator[Variant]:
     """Yields a copy of each of the user's samples in turn, until they have no new shift left."""
-    samples = () if reference.loops else reference.samples[: min(reference.given, ENOUGH_INPUTS)]
+    samples = () if reference.loops else reference.samples[: min(reference.given, _ENOUGH_INPUTS)]
     # A state is the model's own work, and its axes may be in any order.
     states = {name for pair in zip(samples, reference.outputs, strict=False) for name in likely_states(*pair).values()}
     for copies in zip_longest(*(reference.padding.shifted(sample, rng, states) for sample in samples)):
@@ -54,7 +54,7 @@ def copies_to_try(model: Model, reference: Reference, run_seconds: float, in_dou
     """Returns how many copies are worth their time. A model that may amplify rounding gets many more."""
 
     def within(seconds: float) -> int:
-        return min(int(seconds / run_seconds) // 2, ENOUGH_INPUTS)
+        return min(int(seconds / run_seconds) // 2, _ENOUGH_INPUTS)
 
     if in_doubt or has_sharp_attention(model, reference):
         return max(within(_SECONDS_IN_DOUBT if in_doubt else _SECONDS_WITH_ATTENTION), LEAST_COPIES)
@@ -73,7 +73,7 @@ def missing_texts(model: Model, reference: Reference, calibration_samples: int) 
     """Returns how many more texts it takes to show rare errors. Copies do not count, since they keep their words."""
     if not (texts := reference.texts) or not has_sharp_attention(model, reference):
         return 0
-    return max(ENOUGH_INPUTS - texts - calibration_samples * texts // reference.given, 0)
+    return max(_ENOUGH_INPUTS - texts - calibration_samples * texts // reference.given, 0)
 
 
 def judged(row: Row, goals: Goals) -> Mapping[str, float]:
@@ -110,7 +110,7 @@ def run_on_copies(
     model: Model, reference: Reference, comparer: Comparer, exact: Run, run: Run, deadline: Deadline
 ) -> RareErrors | None:
     """Runs as many copies as the deadline allows. Raises CandidateError if `run` fails on one that FP32 takes."""
-    copies = islice(shifted_copies(reference, np.random.default_rng(0)), ENOUGH_INPUTS)
+    copies = islice(shifted_copies(reference, np.random.default_rng(0)), _ENOUGH_INPUTS)
     rows = compare_each(model, reference, comparer, exact, run, takewhile(lambda _: deadline.remaining(), copies))
     return sum_up([found for _, row in rows if (found := judged(row, comparer.goals))], comparer.goals)
 

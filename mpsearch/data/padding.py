@@ -133,9 +133,7 @@ class Padding:
             tracks = [_Track(name, axis, np.flatnonzero(used)[1:-1], slice(row, row + 1)) for row, used in rows]
         else:
             tracks = [_Track(name, axis, self._used_positions(sample, name, axis)[1:-1])]
-        # Positions and token types never fall, and must stay as they are.
-        texts = (ids[item.rows][..., item.positions] for item in tracks)
-        return tracks if any((text[..., 1:] < text[..., :-1]).any() for text in texts) else []
+        return tracks if any(_are_words(ids[item.rows][..., item.positions]) for item in tracks) else []
 
     def _used_positions(self, sample: Sample, name: str, axis: int) -> Array:
         """Returns the positions along an input's axis that no row pads. Only these are shifted."""
@@ -361,13 +359,18 @@ def _text_rows(ids: Array, sample: Sample, name: str, marker: MaskInput | Length
     return [(row, np.flatnonzero(used)) for row, used in rows if used.any()]
 
 
+def _are_words(ids: Array) -> bool:
+    """Positions and token types are no words, and never fall along a row."""
+    return bool((ids[..., 1:] < ids[..., :-1]).any())
+
+
 def _is_closed(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sample]) -> bool:
-    """It takes two different texts to tell. Positions and token types never fall along a row, and are no text."""
+    """It takes two different texts to tell."""
     if any(_padded_ids(sample, name, marker) is None for sample in samples):
         return False
     rows = (row for sample in samples for row in _text_rows(sample[name], sample, name, marker))
     texts = {tuple(row[used].tolist()) for row, used in rows}
-    return len(texts) > 1 and len({text[-1] for text in texts}) == 1 and any([*t] != sorted(t) for t in texts)
+    return len(texts) > 1 and len({text[-1] for text in texts}) == 1 and any(_are_words(np.array(t)) for t in texts)
 
 
 def _pad_token(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sample]) -> PadToken | None:
@@ -379,9 +382,8 @@ def _pad_token(name: str, marker: MaskInput | LengthInput, samples: Sequence[Sam
         seen.update(sample[name][where].tolist())
     if seen:
         return PadToken(name, marker, seen.pop()) if len(seen) == 1 else None
-    # Positions and token types never fall along a row, and are no words.
     rows = (np.atleast_1d(sample[name].squeeze()) for sample in samples)
-    return PadToken(name, marker, 0) if any((row[..., 1:] < row[..., :-1]).any() for row in rows) else None
+    return PadToken(name, marker, 0) if any(map(_are_words, rows)) else None
 
 
 def _as_length(spec: InputSpec, samples: Sequence[Sample]) -> LengthInput | None:
