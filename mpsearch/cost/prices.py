@@ -56,6 +56,8 @@ class MoveCost:
     fused: Any
     """A matrix of fusions by nodes. It marks the nodes that must all move for each to hold."""
     saving: Floats
+    shields: Callable[[Mask], Floats] | None = None
+    """Prices what keeps each lone product in FP32. A cut cannot express that, so only the totals have it."""
 
     @property
     def gain(self) -> Floats:
@@ -75,10 +77,10 @@ class MoveCost:
         casts = self.cast * self.casts(moved) / np.maximum(self.deciders @ moved, 1)
         savings = self.saving * (self.fused @ ~moved == 0) / np.maximum(self.fused @ moved, 1)
         shared = self.deciders.T @ casts - self.fused.T @ savings
-        return np.where(moved, self.after + shared, self.before)
+        return np.where(moved, self.after + shared, self.before + (self.shields(moved) if self.shields else 0))
 
     def total(self, moved: Mask) -> float:
-        nodes = np.where(moved, self.after, self.before).sum()
+        nodes = np.where(moved, self.after, self.before).sum() + (self.shields(moved).sum() if self.shields else 0)
         return float(self.overhead + nodes + self.cast[self.casts(moved)].sum() - self.saved(moved))
 
 
@@ -95,12 +97,15 @@ class Prices:
     fusions: Fusions | None = None
     pairs: Callable[[bytes, Precision], MoveCost] | None = None
     """Takes the codes of the nodes' float types, and prices what an 8-bit format changes."""
+    shields: Callable[[Assignment], Floats] | None = None
+    """Prices the node that keeps each lone product of an assignment in FP32."""
 
     def total(self, assignment: Assignment) -> float:
         if quantized := self._of_pairs(assignment):
             return self.total(assignment.unquantized) + sum(cost.total(nodes) for cost, nodes in quantized)
         saved = self.fusions.saved(assignment).sum() if self.fusions else 0.0
-        return float(self.overhead + self._of_nodes(assignment).sum() + self.of_casts(assignment) - saved)
+        nodes = self._of_nodes(assignment) + self._of_shields(assignment)
+        return float(self.overhead + nodes.sum() + self.of_casts(assignment) - saved)
 
     def of_casts(self, assignment: Assignment) -> float:
         casts = self.lowering.lower(assignment).copies[: len(self.cast)].sum(axis=1)
@@ -114,7 +119,7 @@ class Prices:
         if self.fusions:
             members = self.fusions.members
             prices -= prices * (members.T @ (self.fusions.saved(assignment) / np.maximum(members @ prices, 1e-30)))
-        return prices
+        return prices + self._of_shields(assignment)
 
     def of_move(self, move: Move) -> MoveCost:
         """Its total for a mask equals `total` for the assignment that the move makes of that mask."""
@@ -145,7 +150,11 @@ class Prices:
             fused, saving = sparse.vstack([fused, deciders[freed]], format="csr"), np.append(saving, self.cast[freed])
             deciders = sparse.csr_array(deciders * ~ends[:, None])
             deciders.eliminate_zeros()
-        return MoveCost(before, after, deciders, needs_fp32, self.cast, overhead, fused, saving)
+        cost = MoveCost(before, after, deciders, needs_fp32, self.cast, overhead, fused, saving)
+        return replace(cost, shields=lambda moved: self._of_shields(move.apply(moved))) if self.shields else cost
+
+    def _of_shields(self, assignment: Assignment) -> Floats:
+        return self.shields(assignment) if self.shields else np.zeros(len(assignment.codes))
 
     def _of_pairs(self, assignment: Assignment) -> list[tuple[MoveCost, Mask]]:
         if not self.pairs:

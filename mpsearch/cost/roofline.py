@@ -20,6 +20,7 @@ from mpsearch.cost.workload import workload_of
 from mpsearch.model.graph import Model
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import BF16, FLOATS, FP8, FP16, FP32, INT8, PRECISIONS, Array, Floats, Precision
+from mpsearch.rewrite.lone_products import LoneProducts
 from mpsearch.rewrite.lowering import Lowering
 
 _WIDE_OVERHEAD = 0.02
@@ -50,7 +51,13 @@ class Roofline:
         """A format that is not among `precisions`, or that the card lacks, is priced as FP32."""
         prices = self.quick_prices(card, kernels, precisions)
         pairs = pair_prices(self.model, self._work, self._load.fusion, card, partial(self._times, card, kernels))
-        return replace(prices, wide=self._wide(card, kernels, prices), pairs=pairs)
+        lone, each = LoneProducts(self.model), self._shield(card, kernels)
+        return replace(
+            prices,
+            wide=self._wide(card, kernels, prices),
+            pairs=pairs,
+            shields=lambda assignment: each * lone.find(assignment),
+        )
 
     def quick_prices(
         self, card: Card, kernels: Kernels, precisions: Sequence[Precision], eight_bits: str | None = None
@@ -153,6 +160,14 @@ class Roofline:
             )
             extra[node.position] = fp32[node.position] - fp16[node.position] + self._work.calls[node.position] * each
         return extra
+
+    def _shield(self, card: Card, kernels: Kernels) -> Floats:
+        """Prices a Max behind each node. TensorRT does it in the kernel of the Cast that follows."""
+        written = [self._work.elements(node.writes[0]) if node.writes else 0 for node in self.model.nodes]
+        calls, elements = self._work.calls, self._work.calls * written
+        if kernels.fuses_wide:
+            return 1e-12 * elements / card.tflops[FP32]
+        return calls * card.launch_seconds + 2e-9 * _BYTES[FP32] * elements / card.gigabytes_per_second
 
     def _cast_work(self, name: str) -> tuple[float, float, float]:
         """Returns the launches, bytes and operations of a Cast of this tensor.

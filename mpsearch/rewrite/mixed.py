@@ -13,6 +13,7 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.rewrite.accumulators import widen_accumulators
 from mpsearch.rewrite.casts import insert_casts, name_copies
 from mpsearch.rewrite.constants import convert_constants
+from mpsearch.rewrite.lone_products import shield_lone_products
 from mpsearch.rewrite.lowering import Lowering
 from mpsearch.rewrite.opset import opset_for, with_opset
 from mpsearch.rewrite.pairs import pairs_of
@@ -42,6 +43,7 @@ def write_mixed(
     values = convert_constants(proto.graph, model, plan, names, assignment.saturate)
     insert_casts(proto.graph, model, assignment.unquantized, plan, names)
     widen_accumulators(proto.graph, model, assignment.unquantized)
+    shield_lone_products(proto.graph, model, assignment)
     if pairs := pairs_of(model, assignment):
         proto = with_opset(proto, max(opset_for(pair.precision, pair.float_type) for pair in pairs), model)
         values = insert_pairs(proto.graph, pairs, values)

@@ -95,6 +95,12 @@ def graphs_with_assignments(draw):
     return proto, model, assignment
 
 
+def added_casts(model, mixed):
+    """All added nodes but those that keep a lone product in FP32."""
+    shields = {f"{name}_keep_fp32" for name in model.by_name}
+    return [node for node in all_nodes(mixed.graph.node) if node.name not in model.by_name.keys() | shields]
+
+
 @QUICK
 @given(graphs_with_assignments(), st.integers(0, 99))
 def test_the_rewrite_is_valid_and_the_emulator_gives_its_very_bits(drawn, seed):
@@ -109,7 +115,7 @@ def test_the_rewrite_is_valid_and_the_emulator_gives_its_very_bits(drawn, seed):
     wide = assignment.with_wide(model.can_widen)
     for name, value in run_reference(rewritten(model, wide), feeds).items():
         np.testing.assert_array_equal(emulated[name], value)
-    inserted = [node for node in all_nodes(mixed.graph.node) if node.name not in model.by_name]
+    inserted = added_casts(model, mixed)
     read = {name for node in all_nodes(mixed.graph.node) for name in node.input}
     read |= {info.name for graph in all_graphs(mixed.graph) for info in graph.output}
     made = [(node.input[0], node.attribute[0].i) for node in inserted]
@@ -122,7 +128,7 @@ def test_the_rewrite_is_valid_and_the_emulator_gives_its_very_bits(drawn, seed):
 def test_the_cost_model_prices_the_casts_that_are_written_and_each_move_as_the_whole(drawn):
     _, model, assignment = drawn
     lowering, rng = Lowering(model), np.random.default_rng(0)
-    written = sum(node.name not in model.by_name for node in all_nodes(rewritten(model, assignment).graph.node))
+    written = len(added_casts(model, rewritten(model, assignment)))
     nodes, casts = rng.random((len(PRECISIONS), len(model.nodes))), np.ones(len(lowering.activations))
     assert Prices(lowering, 0 * nodes, casts, 0 * nodes[0]).total(assignment) == written
     prices = Prices(lowering, nodes, casts * rng.random(len(casts)), rng.random(len(model.nodes)))
