@@ -42,7 +42,7 @@ def clamp_with_room(model: Model, reference: Reference, comparer: Comparer, opti
         emulator, failing = Emulator(clamped, Kernels(), options.custom_ops, {FP16: at_risk}, on_demand=True), []
         for index in indices:
             stresses = comparer.skips_padding and reference.variants[index].kind == "padding"
-            actual = reference.call(emulator.runner(assignment, options.headroom if stresses else 1.0), index)
+            actual = emulator.run(assignment, reference.samples[index], options.headroom if stresses else 1.0)
             if not all(item.similarity for item in comparer.finite_row(reference.outputs[index], actual).values()):
                 failing.append(index)
         return failing

@@ -91,12 +91,6 @@ class Loop:
             yield annotated(sample, extras_of(self.start)), (outputs := run(sample))
             state = {name: outputs[output].astype(sample[name].dtype) for output, name in feedback.pairs.items()}
 
-    def last(self, run: Run) -> Outputs:
-        outputs: Outputs = {}
-        for _, outputs in self.calls(run):  # noqa: B007
-            pass
-        return outputs
-
     def _grown(self, before: Sample, state: Sample) -> Sample:
         """The other inputs follow the state's size, and positions go on counting."""
         specs = self.feedback.specs

@@ -18,7 +18,7 @@ from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.records.errors import CandidateError, InputError, some
 from mpsearch.records.formats import FORMATS, FP16, Array, is_float
-from mpsearch.records.manifest import OutputKind
+from mpsearch.records.manifest import KINDS_VERSION, OutputKind
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import ShapeProfile, Variant, annotated, extras_of
 from mpsearch.similarity import Comparer
@@ -70,7 +70,7 @@ class Observer:
         kinds: Mapping[str, OutputKind] | None = None,
         also: Sequence[Variant] = (),
     ) -> Observation:
-        """Adds `also` and the profiles' corners. Outputs that `kinds` lacks are read."""
+        """Adds `also` and the profiles' corners. Outputs that have no current kind are read."""
         model = self.model
         if comparer.task:
             comparer.task.require_skill(reference.samples[: reference.given], reference.outputs[: reference.given])
@@ -83,7 +83,7 @@ class Observer:
         dimensions = Dimensions(input_specs(model), [shapes_of(sample) for sample in reference.samples])
         corners = Corners(model, dimensions, reference.padding, comparer, self.run, self._open_lean)
         reference = corners.added_to(reference, profiles)
-        known = dict(kinds or {})
+        known = {name: kind for name, kind in (kinds or {}).items() if kind.version == KINDS_VERSION}
         known |= read_outputs(model, [name for name in comparer.automatic if name not in known], reference, self.run)
         warnings += _without_positions(comparer := comparer.knowing(known))
         return Observation(reference, comparer, (*warnings, *corners.unchecked), corners.extrapolated)

@@ -1,19 +1,20 @@
 """Reads what each output is, from the graph and from its FP32 values, for the default metric."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mpsearch.analysis.offsets import SharedAxes, shared_axes, without_offset
 from mpsearch.analysis.parts import SCALE_RATIO, find_parts, piece_numbers, rankers, rounds_a_float
 from mpsearch.analysis.positions import find_positions
 from mpsearch.analysis.reference import Reference, Run
 from mpsearch.model.flow import value_sources
 from mpsearch.model.graph import Model
 from mpsearch.records.formats import Array, is_float
-from mpsearch.records.manifest import Filler, OutputKind, Part, Ranking
+from mpsearch.records.manifest import KINDS_VERSION, Filler, OutputKind, Part, Ranking
 from mpsearch.records.signature import Outputs
 from mpsearch.similarity import rows
-from mpsearch.similarity.parts import find_fillers, select
+from mpsearch.similarity.parts import find_fillers, select, signal_of
 
 _MOST_SAMPLES = 32
 _SHAPES_TRACED = 3
@@ -28,6 +29,8 @@ _BACKGROUND_SHARE = 0.8
 """So is a label that fills this share."""
 _FILLER_TOLERANCE = 0.01
 _LEAST_LEVELS = 8
+_LEAST_SIGNAL = 1e-4
+"""What is left without an offset counts as at least this share of the whole."""
 
 
 def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: Run) -> dict[str, OutputKind]:
@@ -36,19 +39,21 @@ def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: 
         return {}
     tensors = {**reference.samples[0], **run(reference.samples[0])}
     pieces = _pieces(model, names, reference, run, tensors)
-    sources = value_sources(model) if reference.rankings[0] else {}
+    rankings, learned = reference.provenances[0].rankings, reference.reader.endings.learned
+    sources = value_sources(model) if rankings else {}
     positions = find_positions(reference.padding, run, reference.samples[: reference.given], names)
     kinds = {}
     for name in names:
         candidates = (
             Ranking(node=node.name, axis=axis)
             for node in rankers(model, name, sources)
-            if (ranked := reference.rankings[0].get(node.name))
+            if (ranked := rankings.get(node.name))
             for axis in sorted(range(tensors[name].ndim), key=lambda at: at != _ranked_axis(model, node.name, tensors))
             if rows.fits(tensors[name].shape, axis, ranked)
         )
-        found = {"ranking": next(candidates, None), "positions": positions.get(name)}
-        kinds[name] = _read(model, name, reference, pieces[name]).model_copy(update=found)
+        found = {"ranking": next(candidates, None), "positions": positions.get(name), "version": KINDS_VERSION}
+        shared = shared_axes(model, learned, name, tensors, reference.batch.outputs.get(name, 0))
+        kinds[name] = _read(model, name, reference, pieces[name], shared).model_copy(update=found)
     return kinds
 
 
@@ -76,11 +81,13 @@ def _pieces(
     return found
 
 
-def _read(model: Model, name: str, reference: Reference, pieces: Sequence[Array]) -> OutputKind:
+def _read(
+    model: Model, name: str, reference: Reference, pieces: Sequence[Array], shared: Sequence[SharedAxes]
+) -> OutputKind:
     first = reference.outputs[0][name]
     count = min(max(_MOST_ELEMENTS // (first.size or 1), 4), _MOST_SAMPLES, reference.given)
-    spread = np.linspace(0, reference.given - 1, count).astype(int)
-    arrays = [array for index in spread if (array := reference.outputs[index][name]).size]
+    spread = [at for at in np.linspace(0, reference.given - 1, count).astype(int) if reference.outputs[at][name].size]
+    arrays = [reference.outputs[index][name] for index in spread]
     if not (is_float(first.dtype) or first.dtype.kind in "biu") or not arrays:
         return OutputKind(kind="values" if is_float(first.dtype) else "labels")
     pooled = np.concatenate([array.ravel() for array in arrays])
@@ -94,9 +101,21 @@ def _read(model: Model, name: str, reference: Reference, pieces: Sequence[Array]
     filled = [find_fillers(array, fillers) for array in arrays]
     arrays = [np.where(where, 0, array) for array, where in zip(arrays, filled, strict=True)]
     parts = [Part(), *find_parts(arrays, pieces, by_scale=not levels)]
-    corners = [reference.outputs[at][name] for at, variant in reference.variants.items() if variant.kind == "corner"]
-    corners = [np.where(find_fillers(array, fillers), 0, array) for array in corners if not levels]
-    measured = (_within_corners(_with_scale(part, arrays, filled), corners) for part in dict.fromkeys(parts))
+    offsets = [reference.provenances[index].levels.get(name) for index in spread]
+    parts += [item for part in parts if not levels for item in without_offset(part, arrays, offsets, filled, shared)]
+    corners = [at for at, variant in reference.variants.items() if variant.kind == "corner" and not levels]
+
+    def signals(part: Part, indices: Sequence[int]) -> Iterator[tuple[Array, int]]:
+        """Yields the part's values on each sample, and how many of them are no fillers."""
+        for index in indices:
+            where = find_fillers(array := reference.outputs[index][name], fillers)
+            values = signal_of(part, np.where(where, 0, array), reference.provenances[index].levels.get(name), where)
+            yield np.asarray(values, float), int(np.count_nonzero(~select(where, part)))
+
+    measured = (
+        _within_corners(_with_scale(part, list(signals(part, spread)), arrays), signals(part, corners))
+        for part in dict.fromkeys(parts)
+    )
     return OutputKind(kind="levels" if levels else "values", parts=tuple(measured), fillers=tuple(fillers))
 
 
@@ -127,20 +146,22 @@ def _fillers(values: Array, known: Sequence[Filler] = ()) -> list[Filler]:
     return found
 
 
-def _with_scale(part: Part, arrays: Sequence[Array], filled: Sequence[Array]) -> Part:
-    values = [np.asarray(select(array, part), float) for array in arrays]
-    counts = [np.count_nonzero(~select(where, part)) for where in filled]
-    sizes = sorted(np.linalg.norm(item) / np.sqrt(count or 1) for item, count in zip(values, counts, strict=True))
+def _with_scale(part: Part, signals: Sequence[tuple[Array, int]], arrays: Sequence[Array]) -> Part:
+    sizes = sorted(np.linalg.norm(values) / np.sqrt(count or 1) for values, count in signals)
     typical = least = float(sizes[len(sizes) // 2])
-    if all(item.min(initial=0) >= 0 and item.max(initial=0) <= 1 for item in values):
+    if part.level or part.centred:
+        # FP32 itself rounds what lies on a large offset.
+        whole = np.median([np.linalg.norm(select(array, part).astype(float)) for array in arrays])
+        least = max(typical, _LEAST_SIGNAL * float(whole))
+    elif all(values.min(initial=0) >= 0 and values.max(initial=0) <= 1 for values, _ in signals):
         # Where nothing is found, all scores are tiny, and their errors count against the scores of real finds.
-        least = max(item.max(initial=0) for item in values)
+        least = max(values.max(initial=0) for values, _ in signals)
     return part.model_copy(update={"typical": float(f"{typical:.3g}"), "least_norm": float(f"{least:.3g}")})
 
 
-def _within_corners(part: Part, corners: Sequence[Array]) -> Part:
+def _within_corners(part: Part, corners: Iterable[tuple[Array, int]]) -> Part:
     """A part that shrinks with the shapes, as shares of a long sum do, is not all but zero there."""
-    for values in (select(array, part) for array in corners):
+    for values, _ in corners:
         size = float(np.sqrt(np.mean(np.square(values, dtype=float)))) if values.size >= _LEAST_ELEMENTS else 0
         if 0 < SCALE_RATIO * size < part.typical:
             part = part.model_copy(update={"typical": size, "least_norm": part.least_norm * size / part.typical})

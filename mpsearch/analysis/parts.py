@@ -1,5 +1,6 @@
 """Finds how an output is made up: its concatenated pieces, its positions of another scale, its ranking and rounding."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -26,6 +27,8 @@ _LEAST_SHARE = 1 / 16
 """Small positions that are scattered and fewer than this are dead channels of an embedding, and no part."""
 _MOST_PARTS = 16
 _MOST_SPANS = 128
+_MOST_ROWS = 512
+"""So many rows show how alike they are."""
 
 
 def piece_numbers(model: Model, output: str, tensors: Outputs) -> Array:
@@ -133,6 +136,12 @@ def _group_scales(arrays: Sequence[Array], axis: int) -> Array:
     scale[fractions] = scale[fractions].max(initial=0)
     most = scale / np.sqrt(chdtri(count, 1 - _CHANCE / size) / count)
     groups, rest = np.full(size, -1), scale > _NEGLIGIBLE * scale.max()
+
+    @functools.cache
+    def rows() -> Array:
+        every = (np.moveaxis(array, axis, -1).reshape(-1, size) for array in arrays)
+        return np.concatenate([_at_most(_MOST_ROWS // len(arrays), item) for item in every], dtype=float)
+
     for number in itertools.count():
         if not rest.any():
             break
@@ -142,10 +151,39 @@ def _group_scales(arrays: Sequence[Array], axis: int) -> Array:
             steps = np.append(np.sort(scale[members])[::-1], scale[rest & ~members].max())
             members &= scale >= steps[np.argmax(steps[:-1] / steps[1:])]
         at_an_end = len(spans := _spans(members)) == 1 and (spans[0][0] == 0 or spans[0][1] == size)
-        if not number or members.mean() >= _LEAST_SHARE or at_an_end:
+        if not number or ((members.mean() >= _LEAST_SHARE or at_an_end) and _are_apart(rows(), scale, members)):
             groups[members] = number
         rest &= ~members
     return groups
+
+
+def _are_apart(rows: Array, scale: Array, members: Array) -> bool:
+    """Tells whether chance cannot explain the gap above these positions, in their sizes or else in their spreads.
+
+    Inputs that are much alike give nearly one row again and again, in which some values are small by chance. Of
+    positions with d independent values each, the k smallest lie G times below all others with a chance of G^(-k d).
+    """
+    larger = scale > scale[members].max()
+    if not larger.any():
+        return True
+    varying = rows - rows.mean(axis=0)
+    for values, sizes in ((rows, scale), (varying, np.linalg.norm(varying, axis=0))):
+        gap = sizes[larger].min() / below if (below := sizes[members].max()) else 0
+        if gap > 1 and (~larger).sum() * _independent_rows(values) * np.log(gap) > -np.log(_CHANCE):
+            return True
+    return False
+
+
+def _independent_rows(rows: Array) -> float:
+    """Two columns of d independent values have a squared cosine of 1 / d on average."""
+    columns = _at_most(_MOST_ROWS, rows.T[rows.any(axis=0)])
+    columns = columns / np.linalg.norm(columns, axis=1, keepdims=True)
+    squares = np.square(columns @ columns.T)[~np.eye(len(columns), dtype=bool)]
+    return float(1 / max(squares.mean(), 1 / len(rows))) if squares.size else 1.0
+
+
+def _at_most(count: int, rows: Array) -> Array:
+    return rows[:: -(-len(rows) // count) or 1]
 
 
 def _spans(members: Array) -> tuple[tuple[int, int], ...]:

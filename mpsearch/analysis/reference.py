@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,24 +10,30 @@ import numpy as np
 
 from mpsearch.analysis.batches import Batch, find_batch
 from mpsearch.analysis.feedback import Feedback, Loop
+from mpsearch.analysis.provenance import ProvenanceReader
 from mpsearch.backends.onnxruntime.cpu import ExtremesSession, PlainSession
 from mpsearch.backends.onnxruntime.missing import NO_KERNEL
 from mpsearch.data.padding import Padding
-from mpsearch.model.graph import Model, Node
+from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.magnitudes import peak
-from mpsearch.model.protos import is_standard
 from mpsearch.records.errors import CandidateError, InputError, some
 from mpsearch.records.formats import Floats, is_float
 from mpsearch.records.measurement import TaskScore
 from mpsearch.records.reasons import Cause
 from mpsearch.records.signature import Outputs, Sample, Shape, Variant
-from mpsearch.similarity.comparer import Comparer, Row
-from mpsearch.similarity.rows import Ranked, observe_ranking
+from mpsearch.similarity.comparer import Comparer, Row, worst_of_calls
+from mpsearch.similarity.metrics import BROKEN
+from mpsearch.similarity.provenance import Provenance
 from mpsearch.similarity.task import Task
 from mpsearch.system.progress import Progress
 
 Run = Callable[[Sample], Outputs]
+Expected = tuple[Outputs, Provenance]
+_MOST_KEPT_BYTES = 1 << 28
+"""Loops whose outputs take more room are run again beside each candidate."""
+_ARRAY_BYTES = 512
+"""About what Python needs to keep an array, beside its values."""
 log = logging.getLogger(__name__)
 
 
@@ -50,8 +56,8 @@ class Reference:
     outputs: list[Outputs]
     peaks: dict[str, Peak]
     """The peaks of the float tensors outside bodies. There are none if the reference came from an engine."""
-    rankings: list[dict[str, Ranked]]
-    """For each sample, what each TopK saw."""
+    provenances: list[Provenance]
+    reader: ProvenanceReader
     padding: Padding
     batch: Batch = field(default_factory=Batch)
     variants: dict[int, Variant] = field(default_factory=dict)
@@ -62,6 +68,8 @@ class Reference:
     """The calls that lead to each sample that has a fed-back state."""
     calls: dict[int, int] = field(default_factory=dict)
     """How many calls each of those loops makes."""
+    expected_calls: dict[int, Callable[[], Iterator[Expected]]] = field(default_factory=dict)
+    """For each of those loops, a function that yields what FP32 gives on every call."""
     unread_padding: frozenset[int] = frozenset()
     """The samples whose padded positions need only be finite."""
     _fp32_figures: dict[Task, Floats] = field(default_factory=dict, repr=False)
@@ -80,9 +88,23 @@ class Reference:
     def labels(self) -> dict[int, str]:
         return {index: variant.label for index, variant in self.variants.items()}
 
-    def call(self, run: Run, index: int) -> Outputs:
-        """Returns what a candidate gives in place of `outputs[index]`."""
-        return self.loops[index].last(run) if index in self.loops else run(self.samples[index])
+    def judge(self, comparer: Comparer, index: int, run: Run) -> tuple[Row, Outputs]:
+        """Runs a candidate, and returns its scores and its outputs. Every call of a loop counts.
+
+        The outputs of a loop are those of its last call, or of the first that is broken.
+        """
+        if index not in self.loops:
+            return self.compare(comparer, index, actual := run(self.samples[index])), actual
+        last: Outputs = {}
+
+        def rows() -> Iterator[Row]:
+            nonlocal last
+            for (sample, last), expected in zip(self.loops[index].calls(run), self.expected_calls[index]()):  # noqa: B905
+                yield (row := self._compare(comparer, sample, expected, last))
+                if any(item is BROKEN for item in row.values()):
+                    return
+
+        return worst_of_calls(rows()), last
 
     def task_score(self, comparer: Comparer, results: Mapping[int, Outputs]) -> TaskScore | None:
         """Returns None without a task, or unless `results` has a candidate's outputs for all the user's samples."""
@@ -117,12 +139,15 @@ class Reference:
     def compare(self, comparer: Comparer, index: int, actual: Outputs) -> Row:
         if (variant := self.variants.get(index)) and variant.finite_only:
             return comparer.finite_row(self.outputs[index], actual)
-        sample, comparer = self.samples[index], comparer.unpadded() if index in self.unread_padding else comparer
-        used_rows = self.padding.used_rows(sample)
-        row = comparer.row(sample, self.outputs[index], actual, self.rankings[index], used_rows, self.batch.outputs)
+        comparer = comparer.unpadded() if index in self.unread_padding else comparer
+        row = self._compare(comparer, self.samples[index], (self.outputs[index], self.provenances[index]), actual)
         if variant and variant.weight != 1:
             return {name: item.times(variant.weight) for name, item in row.items()}
         return row
+
+    def _compare(self, comparer: Comparer, sample: Sample, expected: Expected, actual: Outputs) -> Row:
+        outputs, provenance = expected
+        return comparer.row(sample, outputs, actual, provenance, self.padding.used_rows(sample), self.batch.outputs)
 
 
 def inner_tensors(model: Model) -> list[str]:
@@ -149,12 +174,12 @@ def open_cpu(model: Model, custom_ops: Sequence[Path]) -> Run:
 
 def open_lean(model: Model, custom_ops: Sequence[Path]) -> Run:
     """Runs a sample whose activations do not all fit in memory, so most come back as their extremes."""
-    return ExtremesSession(model, custom_ops, _ranked_tensors(model)).run
+    return ExtremesSession(model, custom_ops, ProvenanceReader(model).needs).run
 
 
 def open_outputs(model: Model, custom_ops: Sequence[Path]) -> Run:
     """Runs the model in FP32, and returns only what a comparison needs."""
-    return PlainSession(model, custom_ops, dict.fromkeys([*model.compared, *_ranked_tensors(model)])).run
+    return PlainSession(model, custom_ops, dict.fromkeys([*model.compared, *ProvenanceReader(model).needs])).run
 
 
 def run_checked(run: Run, sample: Sample, label: str) -> Outputs:
@@ -179,10 +204,10 @@ def make_reference(
     loops = dict(enumerate(feedback.loops(samples))) if feedback else {}
     progress.stage(stage, len(loops or samples))
     recorded, specs = list[Sample](), input_specs(model)
-    reference = Reference(recorded, [], {}, [], Padding(specs, samples), loops=loops)
+    reference = Reference(recorded, [], {}, [], ProvenanceReader(model), Padding(specs, samples), loops=loops)
     for index in range(len(loops or samples)):
         if index in loops:
-            sample, tensors = _run_loop(reference, run, index)
+            sample, tensors = _run_loop(model, reference, run, index)
         else:
             sample, tensors = samples[index], run_checked(run, samples[index], f"sample {index}")
         if index == len(samples):
@@ -207,18 +232,27 @@ def validation_reference(
     return make_reference(model, run, samples, progress, feedback=feedback, stage="Reference for validation")
 
 
-def _run_loop(reference: Reference, run: Run, index: int) -> tuple[Sample, Outputs]:
-    """Returns the last call. The ranges of calls 1, 2, 4 and so on count too."""
+def _run_loop(model: Model, reference: Reference, run: Run, index: int) -> tuple[Sample, Outputs]:
+    """Returns the last call. The ranges of all calls count, and their outputs are kept if they take little room."""
+    loop, kept, room = reference.loops[index], list[Expected](), _MOST_KEPT_BYTES / len(reference.loops)
     try:
-        for count, (sample, tensors) in enumerate(reference.loops[index].calls(run), 1):
+        for count, (sample, tensors) in enumerate(loop.calls(run), 1):
             reference.calls[index] = count
-            if count.bit_count() == 1:
-                _record_ranges(reference, {**sample, **tensors})
+            _record_ranges(reference, {**sample, **tensors})
+            room -= sum(tensors[name].nbytes + _ARRAY_BYTES for name in model.compared)
+            # An engine, which gives no inner tensors, does not last until the candidates run.
+            if room > 0 or tensors.keys() <= set(model.compared):
+                kept.append(_expected(model, reference.reader, {**sample, **tensors}))
     except CandidateError as error:
         raise InputError(
             f"The FP32 model fails on call {reference.calls.get(index, 0) + 1} from sample {index}: {error} "
             "Check --feed-back, --steps and --max-shapes."
         ) from None
+
+    def again() -> Iterator[Expected]:
+        return (_expected(model, reference.reader, {**given, **found}) for given, found in loop.calls(run))
+
+    reference.expected_calls[index] = kept.__iter__ if len(kept) == count else again
     return sample, tensors
 
 
@@ -233,7 +267,7 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
         samples=[*reference.samples, variant.sample],
         outputs=[*reference.outputs],
         peaks=dict(reference.peaks),
-        rankings=[*reference.rankings],
+        provenances=[*reference.provenances],
         variants=reference.variants | {index: variant},
         shapes=dict(reference.shapes),
         unread_padding=reference.unread_padding | {index} if variant.short_text else reference.unread_padding,
@@ -254,14 +288,6 @@ def _has_nan_or_inf(values: np.ndarray) -> bool:
     return is_float(values.dtype) and not np.isfinite(values).all()
 
 
-def _rankers(model: Model) -> list[Node]:
-    return [node for node in model.nodes if node.owner is None and is_standard(node.proto, "TopK") and model.runs(node)]
-
-
-def _ranked_tensors(model: Model) -> list[str]:
-    return [name for node in _rankers(model) for name in (node.reads[0], node.writes[0]) if name in model.writer]
-
-
 def _record_ranges(reference: Reference, tensors: Outputs) -> None:
     index, peaks = len(reference.outputs), reference.peaks
     for name, values in tensors.items():
@@ -277,14 +303,13 @@ def _record_ranges(reference: Reference, tensors: Outputs) -> None:
 def _record(model: Model, reference: Reference, tensors: Outputs) -> None:
     """Appends what is kept of the next sample's tensors."""
     _record_ranges(reference, tensors)
-    rankings = {}
-    for node in _rankers(model):
-        if node.reads[0] in tensors and node.writes[0] in tensors:
-            given, chosen = tensors[node.reads[0]], tensors[node.writes[0]]
-            if ranked := observe_ranking(given, chosen, node.attribute("axis", -1), node.attribute("largest", 1)):
-                rankings[node.name] = ranked
-    reference.outputs.append({name: tensors[name].copy() for name in model.compared})
-    reference.rankings.append(rankings)
+    outputs, provenance = _expected(model, reference.reader, tensors)
+    reference.outputs.append(outputs)
+    reference.provenances.append(provenance)
+
+
+def _expected(model: Model, reader: ProvenanceReader, tensors: Outputs) -> Expected:
+    return {name: tensors[name].copy() for name in model.compared}, reader.read(tensors)
 
 
 def observed_shapes(run: Run, sample: Sample) -> dict[str, Shape]:
@@ -314,10 +339,11 @@ def is_same(first: np.ndarray, second: np.ndarray) -> bool:
 def _check_finite(reference: Reference) -> None:
     for name in reference.outputs[0]:
         arrays = [outputs[name] for outputs in reference.outputs if is_float(outputs[name].dtype)]
-        if any(np.isnan(array).any() for array in arrays):
-            if not any(np.isfinite(array).any() for array in arrays):
-                raise InputError(
-                    f"The FP32 output '{name}' is NaN on every sample, so there is nothing to compare with. "
-                    "Give inputs that the model can take (--data, --input-range)."
-                )
+        has_nan = any(np.isnan(array).any() for array in arrays)
+        if any(array.size for array in arrays) and not any(np.isfinite(array).any() for array in arrays):
+            raise InputError(
+                f"The FP32 output '{name}' is {'NaN' if has_nan else 'infinite'} on every sample, so there is nothing "
+                "to compare with. Give inputs that the model can take (--data, --input-range)."
+            )
+        if has_nan:
             log.warning("The FP32 output '%s' holds NaN on some samples; those elements are not compared.", name)

@@ -43,18 +43,24 @@ _Result = tuple[Row, str | None]
 
 
 def _compare(
-    call: Callable[[], Outputs], reference: Reference, comparer: Comparer, index: int, kept: dict[int, Outputs]
+    run: Run | None, reference: Reference, comparer: Comparer, index: int, kept: dict[int, Outputs]
 ) -> _Result:
-    """The comparison on one sample, and why the run failed if it did. Outputs that a task needs go into `kept`."""
+    """The comparison on one sample, and why the run failed if it did. Outputs that a task needs go into `kept`.
+
+    With no `run`, the candidate is the reference itself.
+    """
     try:
-        actual = call()
+        actual = reference.outputs[index]
+        row, actual = (
+            reference.judge(comparer, index, run) if run else (reference.compare(comparer, index, actual), actual)
+        )
     except ChildLostError:
         raise
     except CandidateError as error:
         return comparer.broken_row(), f"{reference.name(index)} fails: {error}"
     if comparer.task and index < reference.given:
         kept[index] = actual
-    return reference.compare(comparer, index, actual), None
+    return row, None
 
 
 def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Collection[str] = ()) -> Scores:
@@ -62,7 +68,7 @@ def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Colle
     rows, failure, labels, kept = {}, None, reference.labels, dict[int, Outputs]()
     for index in range(len(reference.samples)):
         if labels.get(index) not in skipped:
-            rows[index], failure = _compare(partial(reference.call, run, index), reference, comparer, index, kept)
+            rows[index], failure = _compare(run, reference, comparer, index, kept)
         if failure:
             break
     return comparer.scores(rows, failure, labels, reference.task_score(comparer, kept))
@@ -71,7 +77,7 @@ def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Colle
 def why_unusable(fp32: Run, reference: Reference, comparer: Comparer, index: int) -> str | None:
     """Says why a variant tells nothing about precision here. A wrong result at a declared shape still counts."""
     try:
-        row = reference.compare(comparer, index, reference.call(fp32, index))
+        row, _ = reference.judge(comparer, index, fp32)
     except CandidateError as error:
         return f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
     if reference.variants[index].kind in ("corner", "steady") or comparer.goals.passes(comparer.scores({0: row})):
@@ -214,16 +220,17 @@ class EmulatedScorer:
         return sorted(rows, key=lambda index: -self.comparer.noise(rows[index][0]))
 
     def _rows_of(self, assignment: Assignment, indices: list[int], headroom: float, tf32: bool) -> dict[int, _Result]:
-        """Runs a few samples at once where that is faster. A user's metric is still called in this thread."""
+        """Runs a few samples at once where that is faster. A user's metric is only ever called in this thread."""
         runs = self._runs(assignment, headroom, tf32)
         new = [index for index in indices if index < self.reference.given and index not in runs.rows]
-        if self._threads > 1 and len(new) > 1 and (run := self._runner(assignment, headroom, tf32)):
+        at_once = self._threads > 1 and len(new) > 1 and not self.comparer.has_user_metric
+        if at_once and (run := self._runner(assignment, headroom, tf32)):
+            compare_on = partial(_compare, run, self.reference, self.comparer, kept=runs.kept)
             with ThreadPoolExecutor(self._threads) as pool:
                 for start in range(0, len(new), self._threads):
                     self.deadline.check()
-                    calls = {i: pool.submit(self.reference.call, run, i) for i in new[start : start + self._threads]}
-                    for index, done in calls.items():
-                        runs.rows[index] = _compare(done.result, self.reference, self.comparer, index, runs.kept)
+                    indices_now = new[start : start + self._threads]
+                    runs.rows.update(zip(indices_now, pool.map(compare_on, indices_now), strict=True))
         return {index: self._row(assignment, index, headroom, tf32) for index in indices}
 
     def _runs(self, assignment: Assignment, headroom: float, tf32: bool) -> _Runs:
@@ -245,9 +252,8 @@ class EmulatedScorer:
             if self.comparer.goals.passes(self.comparer.scores({0: stressed[0]}, stressed[1])):
                 return stressed
         if index not in (runs := self._runs(assignment, headroom, tf32)).rows:
-            reference, run = self.reference, self._runner(assignment, headroom, tf32)
-            call = partial(reference.call, run, index) if run else lambda: reference.outputs[index]
-            runs.rows[index] = _compare(call, reference, self.comparer, index, runs.kept)
+            run = self._runner(assignment, headroom, tf32)
+            runs.rows[index] = _compare(run, self.reference, self.comparer, index, runs.kept)
         return runs.rows[index]
 
 
@@ -366,7 +372,7 @@ def _all_metrics(
         name: {metric: {} for metric in DEFAULT_FLOORS if metric not in AUTOMATIC} for name in comparer.metrics
     }
     for index in range(reference.given):
-        actual = reference.call(engine.run, index)
+        _, actual = reference.judge(comparer, index, engine.run)
         for name, by_metric in found.items():
             for metric, comparisons in by_metric.items():
                 comparisons[index] = compare(metric, reference.outputs[index][name], actual[name], options)

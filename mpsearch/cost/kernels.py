@@ -17,7 +17,7 @@ class Kernels:
     """The same for an FP16 reduction."""
     tf32: bool = False
     fuses_wide: bool = True
-    """Whether a product with an FP32 accumulator is still one FP16 kernel."""
+    """Whether a product with an FP32 accumulator is still one FP16 kernel, and takes in Casts behind it."""
     fuses_attention: bool = True
 
     def steps_of(self, total: Product | Reduction) -> int | None:

@@ -57,6 +57,9 @@ class Roofline:
             wide=self._wide(card, kernels, prices),
             pairs=pairs,
             shields=lambda assignment: each * lone.find(assignment),
+            widens_free=np.array(
+                [kernels.fuses_wide and self._goes_into_bias(n) for n in self._lowering.activations], bool
+            ),
         )
 
     def quick_prices(
@@ -168,6 +171,14 @@ class Roofline:
         if kernels.fuses_wide:
             return 1e-12 * elements / card.tflops[FP32]
         return calls * card.launch_seconds + 2e-9 * _BYTES[FP32] * elements / card.gigabytes_per_second
+
+    def _goes_into_bias(self, name: str) -> bool:
+        """Tells whether only the bias of a matrix product reads the tensor. TensorRT adds that in FP32 at no cost."""
+        model = self.model
+        writer, readers = model.writer.get(name), model.readers.get(name, [])
+        if not writer or writer.op_type not in ("Gemm", "MatMul") or len(readers) != 1 or name in model.outputs:
+            return False
+        return readers[0].op_type == "Add" and not model.derived_from_constants.isdisjoint(readers[0].reads)
 
     def _cast_work(self, name: str) -> tuple[float, float, float]:
         """Returns the launches, bytes and operations of a Cast of this tensor.

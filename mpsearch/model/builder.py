@@ -22,6 +22,12 @@ class GraphBuilder:
         self.proto.node.append(helper.make_node(op_type, reads, [result := self._name.numbered()], **attributes))
         return result
 
+    def results(self, count: int, op_type: str, *operands: Operand, **attributes: Any) -> list[str]:
+        """Adds an operator that has several results."""
+        self.op(op_type, *operands, **attributes)
+        self.proto.node[-1].output.extend(self._name.numbered() for _ in range(count - 1))
+        return list(self.proto.node[-1].output)
+
     def like(self, proto: onnx.NodeProto, *reads: str, without: str = "") -> str:
         """Adds the operator of `proto` with its attributes, on other operands."""
         result = self.op(proto.op_type, *reads)

@@ -33,6 +33,14 @@ def reachable(starts: Iterable[str], links: Links, enters: Callable[[str], bool]
     return found
 
 
+def from_inputs(model: Model, users: Links) -> set[str]:
+    """The tensors that depend on the values of an input, or on what a body is handed. `users` are reversed sources."""
+    inputs = (info.name for info in model.proto.graph.input if info.name not in model.constants)
+    return reachable(
+        [*inputs, *(name for node in model.nodes for name in node.writes[len(node.proto.output) :])], users
+    )
+
+
 def _links(node: Node) -> Iterator[tuple[str, Sequence[str]]]:
     proto = node.proto
     inputs, results = list(proto.input), [[info.name for info in body.output] for body in bodies(proto)]

@@ -32,6 +32,11 @@ KEEPS_VALUES = frozenset(
     {"Cast", "Dropout", "Expand", "Flatten", "Identity", "Neg", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 )
 """Operators whose result needs no new rounding once their first input is rounded."""
+MOVES_DATA = (
+    *("Cast", "CastLike", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
+    *("Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Upsample"),
+)
+"""Operators that arrange the values of their first input anew."""
 ROUNDINGS = frozenset({"Ceil", "Floor", "Round", "Sign"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 RANDOM = frozenset(

@@ -10,6 +10,8 @@ from mpsearch.records.measurement import QpsSource, Shares, SimilaritySource, Ta
 from mpsearch.records.options import ObjectiveName
 from mpsearch.records.signature import ShapeProfile, ShapeRange
 
+KINDS_VERSION = 2
+"""The version of an `OutputKind` that is read today."""
 LARGEST_EXPONENT = 60
 """The factor between any two exponents then fits FP32."""
 Exponent = Annotated[int, Field(ge=-LARGEST_EXPONENT, le=LARGEST_EXPONENT, strict=True)]
@@ -24,6 +26,8 @@ class Part(Record):
     growth: tuple[tuple[float, float], ...] = Field(
         (), description="If given, nothing repeats: each span's ends move by this much per position beyond `period`."
     )
+    level: bool = Field(False, description="Errors count against the values less what the graph adds to them last.")
+    centred: tuple[int, ...] = Field((), description="Errors count against the values less their mean over these axes.")
     typical: float = Field(0.0, description="The root mean square on the median sample.")
     least_norm: float = Field(0.0, description="An error is never divided by a smaller norm.")
 
@@ -61,13 +65,19 @@ class OutputKind(Record):
     ranking: Ranking | None = None
     positions: Positions | None = Field(None, description="Only the metric unpadded reads this.")
 
+    version: int = Field(1, description="It rises when outputs are read in a new way. An older kind is read again.")
+
     def describe(self) -> str:
         """A phrase for people."""
         words = [{"values": "numbers", "levels": "rounded numbers", "labels": "labels"}[self.kind]]
         for axis in dict.fromkeys(part.axis for part in self.parts if part.axis is not None):
-            spans = [part.positions() for part in self.parts if part.axis == axis]
+            spans = dict.fromkeys(part.positions() for part in self.parts if part.axis == axis)
             shown = " | ".join(span if len(span) <= 24 else f"{span[:20]}..." for span in spans)
             words.append(f"in parts along axis {axis} ({shown})")
+        if any(part.level for part in self.parts):
+            words.append("above the level that the graph adds")
+        for axes in dict.fromkeys(part.centred for part in self.parts if part.centred):
+            words.append(f"without the common offset along axis {' and '.join(map(str, axes))}")
         if self.fillers:
             words.append(f"without the filler {' and '.join(f'{filler.value:.3g}' for filler in self.fillers)}")
         if self.ranking:

@@ -12,19 +12,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from mpsearch.model.flow import reachable, reversed_links, value_sources
+from mpsearch.model.flow import from_inputs, reversed_links, value_sources
 from mpsearch.model.graph import Model, Node
+from mpsearch.model.kinds import MOVES_DATA
 from mpsearch.model.protos import Namer, all_graphs, all_nodes, all_values, is_standard, opsets, replace_nodes
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FP32, Mask
 from mpsearch.records.reasons import Cause
 
 _NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_MOVES_DATA = (
-    *("Cast", "CastLike", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
-    *("Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Upsample"),
-)
-"""TensorRT removes these, or moves a Cast through them. For some, that depends on the shapes."""
 _VARIADIC = ("Concat", "Max", "Mean", "Min", "Sum")
 _BROADCASTING_MAX_OPSET = 8
 
@@ -42,10 +38,8 @@ class LoneProducts:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        inputs = (info.name for info in model.proto.graph.input if info.name not in model.constants)
-        starts = [*inputs, *(name for node in model.nodes for name in node.writes[len(node.proto.output) :])]
         # What follows from shapes alone is a constant too, in an engine whose shapes are fixed.
-        self._computed = reachable(starts, reversed_links(value_sources(model)))
+        self._computed = from_inputs(model, reversed_links(value_sources(model)))
         paths = [(node.position, path) for node in model.nodes if self._is_product(node) for path in self._paths(node)]
         self._products = model.mask(position for position, _ in paths)
         undecided = [(position, path.deciders) for position, path in paths if not path.always_cast]
@@ -99,9 +93,9 @@ class LoneProducts:
                     yield further
 
     def _passed_on(self, node: Node) -> str | None:
-        """Returns the operand that TensorRT may take for the node's result."""
+        """Returns the operand that TensorRT may take for the node's result. For some nodes, that depends on shapes."""
         if (
-            is_standard(node.proto, *_MOVES_DATA)
+            is_standard(node.proto, *MOVES_DATA)
             or (is_standard(node.proto, *_VARIADIC) and len(node.reads) == 1)
             or (node.op_type.endswith("Pool") and set(node.attribute("kernel_shape", ())) == {1})
             or (node.attribute("noop_with_empty_axes") and not any(node.reads[1:]))

@@ -1,7 +1,8 @@
 """Applies a job's metrics and floors to all outputs of a sample, and sums up over the samples."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -24,7 +25,8 @@ from mpsearch.similarity.metrics import (
     compare,
 )
 from mpsearch.similarity.parts import compare_parts, padded_elements
-from mpsearch.similarity.rows import Ranked, align
+from mpsearch.similarity.provenance import Provenance, nearest_alternative
+from mpsearch.similarity.rows import NEAR_TIE, align
 from mpsearch.similarity.task import Task
 from mpsearch.system.user_code import function_name
 
@@ -115,6 +117,10 @@ class Comparer:
         return [name for name, metric in self.metrics.items() if metric in AUTOMATIC]
 
     @property
+    def has_user_metric(self) -> bool:
+        return bool(self._custom)
+
+    @property
     def skips_padding(self) -> bool:
         """Whether some output has padded positions, and no output's are judged."""
         return any(kind.positions for kind in self.kinds.values()) and set(self.metrics.values()) == {UNPADDED}
@@ -136,12 +142,13 @@ class Comparer:
         sample: Sample,
         reference: Outputs,
         actual: Outputs,
-        rankings: Mapping[str, Ranked] | None = None,
+        provenance: Provenance | None = None,
         used_rows: Mapping[str, Array] | None = None,
         batch_axes: Mapping[str, int] | None = None,
     ) -> Row:
-        """`rankings` holds what each TopK saw in FP32, by node name. See `compare_parts` for the others."""
-        for node, ranked in (rankings or {}).items():
+        """Compares one sample's outputs. See `compare_parts` for `used_rows` and `batch_axes`."""
+        provenance = provenance or Provenance()
+        for node, ranked in provenance.rankings.items():
             axes = {
                 n: kind.ranking.axis for n, kind in self.kinds.items() if kind.ranking and kind.ranking.node == node
             }
@@ -153,7 +160,11 @@ class Comparer:
                 kind, batch_axis, unread = self.kinds[name], (batch_axes or {}).get(name), None
                 if metric == UNPADDED and (at := kind.positions) and at.marker in used_rows:
                     unread = padded_elements(want.shape, used_rows[at.marker], at.axis, batch_axis or 0)
-                row[name] = compare_parts(kind, want, got, list(used_rows.values()), batch_axis, unread)
+                # A floor that allows less error than a near tie stands for allows no other choice either.
+                if self.goals.floors[name] <= 1 - NEAR_TIE:
+                    want = nearest_alternative(want, got, provenance.alternatives.get(name, ()), kind.kind == "labels")
+                level = provenance.levels.get(name)
+                row[name] = compare_parts(kind, want, got, list(used_rows.values()), batch_axis, unread, level)
             else:
                 row[name] = compare(metric, want, got, self._options)
             if name in self._custom and row[name] is not BROKEN:
@@ -194,6 +205,21 @@ class Comparer:
             derived = [(labels[index], row[name]) for index, row in rows.items() if index in labels]
             outputs[name] = _with_variants(given, derived) if derived else summarize(given)
         return Scores(outputs=outputs, noise=max(map(self.noise, rows.values())), failure=failure, task=task)
+
+
+def worst_of_calls(rows: Iterable[Row]) -> Row:
+    """Sums up the calls of a loop. A share that is pooled counts over all calls, or at the last if that is worse."""
+    worst: Row = {}
+    errors: dict[str, float] = defaultdict(float)
+    for count, row in enumerate(rows, 1):
+        for name, item in row.items():
+            errors[name] += 1 - item.similarity
+            if item.pooled:
+                error = max(errors[name] / count, 1 - item.similarity)
+                worst[name] = Comparison(1 - error, error**2, item.pooled)
+            elif item is BROKEN or name not in worst or item.similarity < worst[name].similarity:
+                worst[name] = item
+    return worst
 
 
 def summarize(comparisons: Mapping[int, Comparison]) -> OutputScore:

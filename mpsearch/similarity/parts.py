@@ -1,5 +1,6 @@
 """The default metric on one output: the relative L2 error of its worst part and row, with its fillers set aside."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ _LEAST_LEVELS = 64
 """Rounded numbers are judged as if they were at least this large, so that one level in a dark image is small."""
 _ENDLESS = 1e8
 """A constant filler of this size stands for infinity, so its exact value does not matter."""
-_STILL_ENDLESS = 1e4
+STILL_ENDLESS = 1e4
 """What such a filler must still reach. Many models mask with -1e4 to begin with."""
 
 
@@ -36,6 +37,21 @@ def select(values: Array, part: Part) -> Array:
     for start, end in np.rint(part.spans + np.multiply(part.growth or 0, size - part.period)).clip(0).astype(int):
         chosen[start:end] = True
     return values.compress(np.resize(chosen, size), part.axis)
+
+
+def signal_of(part: Part, values: Array, level: Array | None = None, left_out: Array | None = None) -> Array:
+    """Returns the part's elements, less the offset that it names. Those `left_out` must be zero, and stay so."""
+    if not (part.level or part.centred):
+        return select(values, part)
+    counted = select(np.broadcast_to(True if left_out is None else ~left_out, values.shape), part)
+    signal = select(values - level if part.level and level is not None else values, part) * counted
+    if part.centred and max(part.centred) < signal.ndim:
+        counts = counted.sum(part.centred, keepdims=True)
+        # A lone element has no others to share an offset with.
+        signal = signal - counted * signal.sum(part.centred, float, keepdims=True) / np.where(
+            counts > 1, counts, np.inf
+        )
+    return signal
 
 
 def find_fillers(values: Array, fillers: Sequence[Filler]) -> Array:
@@ -53,6 +69,7 @@ def compare_parts(
     used_rows: Sequence[Array] = (),
     batch_axis: int | None = None,
     unread: Array | None = None,
+    level: Array | None = None,
 ) -> Comparison:
     """Compares two arrays, which must have one shape and at least one element.
 
@@ -75,7 +92,7 @@ def compare_parts(
     batch_axis = batch_axis if batch_axis is not None and batch_axis < want.ndim else None
     for padded in views:
         used, wrong = (np.where(padded, 0, values) if padded.any() else values for values in (want, difference))
-        errors += _part_errors(kind, used, wrong, filled | padded, batch_axis, used_rows)
+        errors += _part_errors(kind, used, wrong, filled | padded, batch_axis, used_rows, level)
     error = min(max(errors), 1.0)
     return Comparison(1 - error, error**2)
 
@@ -104,23 +121,33 @@ def _part_errors(
     left_out: Array,
     batch_axis: int | None,
     used_rows: Sequence[Array],
+    level: Array | None,
 ) -> Iterator[float]:
     """Yields each part's error on the whole and on its worst row. Both arrays are zero where elements are left out."""
     for part in kind.parts or [Part()]:
-        chosen = [select(values, part) for values in (want, difference, ~left_out)]
-        axis = batch_axis if chosen[0].size and part.axis != batch_axis else None
-        squares = np.array([_squares_by_row(values, axis) for values in chosen])
-        # Nobody reads a row that is all padding, so it counts only in the whole.
-        is_read = np.ones(squares.shape[1], bool)
-        for used in (used for used in used_rows if len(used) == len(is_read)):
-            is_read &= used.any(1)
-        norms, errors, roots = np.sqrt(np.column_stack([squares.sum(1), squares[:, is_read]]))
-        errors[1:] /= _by_chance(squares[2, is_read])
-        usual = part.typical * roots
-        scales = np.maximum(np.where(norms < ALL_BUT_ZERO * usual, usual, norms), part.least_norm)
-        scales[1:] = np.maximum(scales, np.minimum(usual, _SMALL_BY_CHANCE * norms))[1:]
-        scales = np.maximum(scales, _LEAST_LEVELS * roots * (kind.kind == "levels"))
-        yield float((errors / np.where(scales, scales, 1)).max())
+        chosen = [signal_of(part, want, level, left_out), select(difference, part), select(~left_out, part)]
+        norm, error, root = (math.sqrt(_squares(values.reshape(1, values.size))[0]) for values in chosen)
+        yield error / (float(_scales(kind, part, norm, root)) or 1)
+        if batch_axis is not None and chosen[0].size and part.axis != batch_axis:
+            rows = (np.moveaxis(values, batch_axis, 0).reshape(values.shape[batch_axis], -1) for values in chosen)
+            yield _worst_row(kind, part, np.array(list(map(_squares, rows))), used_rows)
+
+
+def _scales(kind: OutputKind, part: Part, norms: Floats | float, roots: Floats | float) -> Floats:
+    """Returns what errors are divided by. `roots` are the square roots of the numbers of elements."""
+    usual, least = part.typical * roots, _LEAST_LEVELS * roots * (kind.kind == "levels")
+    return np.maximum(np.where(norms < ALL_BUT_ZERO * usual, usual, norms), np.maximum(part.least_norm, least))
+
+
+def _worst_row(kind: OutputKind, part: Part, squares: Floats, used_rows: Sequence[Array]) -> float:
+    """`squares` holds for each row the sums of the squared values and errors, and the number of elements."""
+    # Nobody reads a row that is all padding, so it counts only in the whole.
+    is_read = np.ones(squares.shape[1], bool)
+    for used in (used for used in used_rows if len(used) == len(is_read)):
+        is_read &= used.any(1)
+    norms, errors, roots = np.sqrt(squares[:, is_read])
+    scales = np.maximum(_scales(kind, part, norms, roots), np.minimum(part.typical * roots, _SMALL_BY_CHANCE * norms))
+    return float((errors / _by_chance(squares[2, is_read]) / np.where(scales, scales, 1)).max(initial=0))
 
 
 def _by_chance(elements: Floats) -> Floats:
@@ -132,14 +159,8 @@ def _by_chance(elements: Floats) -> Floats:
     return np.asarray(np.minimum(np.sqrt(fdtri(sizes, sizes, 1 - _CHANCE)), _MOST_BY_CHANCE)[of_row])
 
 
-def _squares_by_row(values: Array, axis: int | None) -> Floats:
-    """With no axis, all values are one row."""
-    rows = (
-        values.reshape(1, values.size) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-    )
-    return np.asarray(
-        np.count_nonzero(rows, axis=1) if rows.dtype == bool else np.einsum("ij,ij->i", rows, rows), float
-    )
+def _squares(rows: Array) -> Array:
+    return np.asarray(rows.sum(1) if rows.dtype == bool else np.vecdot(rows, rows))
 
 
 def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: float) -> float:
@@ -148,7 +169,7 @@ def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: f
     for filler in kind.fillers:
         if abs(filler.value) >= _ENDLESS and not filler.tolerance:
             endless |= want == filler.value
-    if not (got[endless] * np.sign(want[endless]) >= max(_STILL_ENDLESS, 4 * largest_result)).all():
+    if not (got[endless] * np.sign(want[endless]) >= max(STILL_ENDLESS, 4 * largest_result)).all():
         return 1.0
     ordinary = ~endless & ~np.isnan(want)
     return relative_l2(want[ordinary], got[ordinary])

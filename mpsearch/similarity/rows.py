@@ -12,7 +12,7 @@ from mpsearch.records.signature import Outputs
 
 MOST_ROWS = 4096
 """Matching takes memory in the square of this."""
-_NEAR_TIE = 0.01
+NEAR_TIE = 0.01
 """Scores this close, relative to their size or their range, may change places."""
 _MOST_DROPPED = 0.03
 """The share of the rows that may lose their place to a runner-up."""
@@ -46,7 +46,7 @@ def observe_ranking(given: Array, chosen: Array, axis: int, largest: bool) -> Ra
         runner_up = -np.partition(-everything, count, axis=1)[:, count]
     with np.errstate(all="ignore"):
         size = np.fmin(np.median(np.abs(scores), axis=1), np.ptp(everything, axis=1))
-    return Ranked(scores, runner_up, _NEAR_TIE * np.nan_to_num(size, posinf=0))
+    return Ranked(scores, runner_up, NEAR_TIE * np.nan_to_num(size, posinf=0))
 
 
 def fits(shape: tuple[int, ...], axis: int, ranked: Ranked) -> bool:

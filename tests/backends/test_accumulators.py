@@ -6,7 +6,8 @@ import pytest
 
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
-from mpsearch.records.formats import round_to_tf32
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import BF16, FORMATS, FP16, round_to_tf32
 from tests.graphs import assign, load, normal, parse, rewritten, run_reference
 
 TENSOR_CORES = Kernels(16, 16)
@@ -107,3 +108,51 @@ def test_tf32_rounds_the_operands_of_fp32_products_and_keeps_their_range(size):
     assert error(emulator.run(model.all_fp32(), {"x": x})["y"], round_to_tf32(x) @ round_to_tf32(w)) < 1e-6
     assert error(emulator.run(model.all_fp32(), {"x": x}, tf32=False)["y"], x @ w) < 1e-6
     assert round_to_tf32(np.float32([1 + 2**-10, 1 + 2**-12, 2**20])).tolist() == [1 + 2**-10, 1, 2**20]
+
+
+def scattered(data, targets, updates, update, dtype):
+    result = data.astype(dtype)
+    for target, value in zip(targets, updates.astype(dtype), strict=True):
+        result[target] = update(result[target], value)
+    return result.astype("f")
+
+
+@pytest.mark.parametrize("precision", [FP16, BF16])
+@pytest.mark.parametrize("reduction", ["add", "mul"])
+@pytest.mark.parametrize("op_type", ["ScatterElements", "ScatterND"])
+def test_a_scatter_rounds_after_every_update(op_type, reduction, precision):
+    cells = np.random.default_rng(0).choice([0, 1, -2, 3], (600, 1), p=[0.8, 0.15, 0.048, 0.002])
+    data, updates = normal(6, 3), 1 + normal(600, 3, seed=1) / 50
+    indices = cells if op_type == "ScatterND" else cells.repeat(3, 1)
+    text = f"""g (float[6,3] d, int64[n,k] i, float[n,3] u) => (float[6,3] y) {{
+        y = {op_type}<reduction = "{reduction}">(d, i, u) }}"""
+    emulator = Emulator(model := load(parse(text)), Kernels())
+    run = emulator.runner(Assignment.of(model.flexible, precision=precision))
+    update, dtype = np.add if reduction == "add" else np.multiply, FORMATS[precision].dtype
+    sample = {"d": data, "i": indices, "u": updates}
+    assert np.array_equal(run(sample)["y"], scattered(data, cells[:, 0], updates, update, dtype))
+    assert np.array_equal(run({"d": data, "i": indices[:0], "u": updates[:0]})["y"], data.astype(dtype).astype("f"))
+    assert np.array_equal(
+        emulator.run(model.all_fp32(), sample)["y"], scattered(data, cells[:, 0], updates, update, "f")
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 0), (1, 1)])
+def test_a_cumulative_sum_rounds_after_every_term(axis, exclusive, reverse):
+    node = f"y = CumSum<exclusive = {exclusive}, reverse = {reverse}>(x, axis)"
+    model = load(parse(f"g (float[a,b,c] x) => (float[a,b,c] y) {{ {node} }}", 14, axis=np.int64(axis)))
+    emulator, x = Emulator(model, TENSOR_CORES), np.moveaxis(1 + normal(3000, 2, 3) / 10, 0, axis).copy()
+    terms = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1].astype(np.float16)
+    sums = np.cumsum([0 * terms[0], *terms], 0)[slice(-1) if exclusive else slice(1, None)]
+    expected = np.moveaxis(sums[:: -1 if reverse else 1], 0, axis)
+    assert np.array_equal(emulator.run(assign(model), {"x": x})["y"], expected)
+    exact = emulator.run(model.all_fp32(), {"x": x})["y"]
+    assert error(emulator.run(assign(model).with_wide(model.can_widen), {"x": x})["y"], exact) < 1e-3
+
+
+@pytest.mark.parametrize(("op_type", "value", "expected"), [("Sum", 2048, 2048), ("Mean", 65504, np.inf)])
+def test_a_sum_of_several_inputs_rounds_after_each(op_type, value, expected):
+    model = load(f"g (float[1] x, float[1] t) => (float[1] y) {{ y = {op_type}(x, t, t, t, t) }}")
+    sample = {"x": np.float32([value]), "t": np.float32([value / 2048])}
+    assert Emulator(model, Kernels()).run(assign(model), sample)["y"] == expected

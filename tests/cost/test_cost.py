@@ -14,7 +14,8 @@ from mpsearch.cost.work import measure_work
 from mpsearch.cost.workload import workload_of
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import BF16, FP16
-from tests.graphs import assign, load, normal, parse, rewritten
+from tests.compiler import operand_types
+from tests.graphs import assign, load, normal, parse, rewritten, save
 
 TENSORRT = KERNELS["tensorrt"]
 PRODUCT = "g (float[2048,2048] x) => (float[2048,2048] y) { y = MatMul(x, x) }"
@@ -73,6 +74,17 @@ def test_casts_are_counted_as_the_rewrite_makes_them_and_cost_less_where_they_fu
         assert move.casts(assign(model, fp32).narrowed).sum() == written
     price = dict(zip(cost.lowering.activations, cost.cast, strict=True))
     assert price["a"] == price["b"] == price["c"] > price["d"] > price["e"] > 0
+
+
+def test_an_fp32_bias_behind_an_fp16_product_needs_no_kernel_for_its_cast(rtx):
+    text = """g (float[512,512] x) => (float[512,512] y) {
+        [product] a = MatMul(x, w) [bias] y = Add(a, b) }"""
+    weights = {"w": normal(512, 512), "b": normal(512)}
+    (model, cost), (_, unfused) = (priced(kernels=KERNELS[name], text=text, **weights) for name in ("tensorrt", "cuda"))
+    price, assignment = dict(zip(cost.lowering.activations, cost.cast, strict=True)), assign(model, ["bias"])
+    assert cost.of_casts(assignment) == price["x"] and unfused.of_casts(assignment) == price["x"] + price["a"]
+    (layers,) = operand_types(save(rewritten(model, assignment)))
+    assert layers["product"] == layers["a_to_fp32"] == layers["bias"] == {"Half", "Float"}
 
 
 @pytest.mark.parametrize(

@@ -7,23 +7,27 @@ right variance, and costs half a product.
 
 *Overflow.* A product is summed again in parts, and is infinite wherever a partial sum leaves the range. A reduction may
 add in any order, so it is infinite wherever its terms of one sign together leave the range.
+
+An operator that accumulates in its output gets no such noise, but is computed update by update.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from mpsearch.backends.emulation.stepwise import Stepwise, update_of
 from mpsearch.cost.kernels import Kernels
 from mpsearch.model.builder import GraphBuilder, Operand
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.protos import Namer, bodies, opsets, replace_nodes
 from mpsearch.model.sums import MEANS, SIGNED_SUMS, Product, Reduction
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import FORMATS, FP16, SPLITTER, Array, Mask
+from mpsearch.records.formats import FORMATS, FP16, FP32, PRECISIONS, SPLITTER, Array, Mask, Precision
 
 _PARTS = 8
 _VARIANCE = 0.38
@@ -34,15 +38,22 @@ class AccumulatorGates:
     """Of the `gated` nodes, only the `watched` are checked for overflow, which costs several times as much."""
 
     def __init__(
-        self, model: Model, proto: onnx.ModelProto, kernels: Kernels, gated: Mask, watched: Mask, name: Namer
+        self,
+        model: Model,
+        proto: onnx.ModelProto,
+        kernels: Kernels,
+        precisions: Sequence[Precision],
+        gated: Mask,
+        watched: Mask,
+        name: Namer,
     ) -> None:
         """Adds the gates to `proto`, whose operands are already gated."""
         self._model, self._kernels, self._watched, self._name = model, kernels, watched, name
-        self._gated = gated
+        self._gated, self._precisions = gated, precisions
         self._opset, self._constants = opsets(proto)[""], dict[str, TensorProto]()
         self._flags, self._limit, self._gain, self._fixed_gain = (name.numbered() for _ in range(4))
-        self._switches: dict[str, tuple[int, bool]] = {}
-        """For each flag, its node's position and whether it is for a wide accumulator."""
+        self._switches: dict[str, tuple[int, bool, int]] = {}
+        """For each flag: its node's position, whether it is for a wide accumulator, and the format of its updates."""
         self.peaks: dict[str, int] = {}
         """The outputs that give the largest running sum of each watched node outside bodies, with its position."""
         graph = proto.graph
@@ -55,7 +66,7 @@ class AccumulatorGates:
         for scalar in (self._limit, self._gain, self._fixed_gain):
             graph.input.append(helper.make_tensor_value_info(scalar, TensorProto.FLOAT, []))
         graph.output.extend(onnx.ValueInfoProto(name=peak) for peak in self.peaks)
-        self._positions, self._for_wide = np.array([*self._switches.values()], int).reshape(-1, 2).T
+        self._positions, self._for_wide, self._updates = np.array([*self._switches.values()], int).reshape(-1, 3).T
 
     def switches(self, assignment: Assignment, headroom: float, round_convolutions: bool) -> dict[str, Array]:
         """Returns the inputs that set the gates."""
@@ -65,11 +76,13 @@ class AccumulatorGates:
         flags = np.where(
             self._for_wide, (assignment.wide & assignment.where(FP16))[self._positions], narrow[self._positions]
         )
+        in_format = (assignment.array * ~assignment.wide)[self._positions] == self._updates
+        flags = np.where(self._updates, in_format, flags)
         return self._inputs(flags, FORMATS[FP16].largest / headroom, 1, round_convolutions)
 
     def survey(self) -> dict[str, Array]:
         """Returns inputs with which the gates change nothing, and give their `peaks`."""
-        return self._inputs(self._watched[self._positions] & (self._for_wide == 0), np.inf, 0, 0)
+        return self._inputs(self._watched[self._positions] & (self._for_wide + self._updates == 0), np.inf, 0, 0)
 
     def _inputs(self, flags: Mask, *scalars: float) -> dict[str, Array]:
         names = self._limit, self._gain, self._fixed_gain
@@ -85,8 +98,10 @@ class AccumulatorGates:
             for body in bodies(proto):
                 self._add_to(body)
             total = self._model.sums.get(node.position) if self._gated[node.position] else None
+            for precision in self._precisions if self._gated[node.position] and update_of(node) else ():
+                nodes.append(self._gate(node, proto, nodes[-1], partial(_stepwise, precision), updates=precision))
             if total and self._kernels.steps_of(total):
-                nodes.append(self._gate(node, proto, proto, self._narrow, wide=False))
+                nodes.append(self._gate(node, proto, nodes[-1], self._narrow))
             if node.op_type == "Gemm" and total and any(proto.input[2:]):
                 nodes.append(self._gate(node, proto, nodes[-1], self._before_bias, wide=True))
         replace_nodes(graph, nodes)
@@ -97,7 +112,8 @@ class AccumulatorGates:
         proto: onnx.NodeProto,
         writer: onnx.NodeProto,
         change: Callable[[GraphBuilder, Node, onnx.NodeProto, str], list[str]],
-        wide: bool,
+        wide: bool = False,
+        updates: Precision = FP32,
     ) -> onnx.NodeProto:
         """Renames the result of `writer`, and returns an If that gives it back under its old name, changed or not."""
         results, writer.output[0] = [writer.output[0]], self._name.numbered()
@@ -107,7 +123,7 @@ class AccumulatorGates:
             results.append(self._name.numbered())
             unchanged.append(off.op("Identity", 0.0))
             self.peaks[results[1]] = node.position
-        self._switches[flag := self._name.numbered()] = node.position, wide
+        self._switches[flag := self._name.numbered()] = node.position, wide, PRECISIONS.index(updates)
         return helper.make_node(
             "If", [flag], results, then_branch=on.returning(*changed), else_branch=off.returning(*unchanged)
         )
@@ -127,8 +143,10 @@ class AccumulatorGates:
         # The last step's rounding is that of the result, which its readers' gates do.
         share = _VARIANCE / (4 if usual != result else 1)
         rate = share / (self._kernels.steps_of(total) or 1)
-        if isinstance(terms, str):
-            gain: Operand = graph.op("Sqrt", graph.op("Relu", graph.op("Sub", graph.op("Mul", terms, rate), share)))
+        if update_of(node):
+            gain: Operand = 0.0
+        elif isinstance(terms, str):
+            gain = graph.op("Sqrt", graph.op("Relu", graph.op("Sub", graph.op("Mul", terms, rate), share)))
         else:
             gain = math.sqrt(max(terms * rate - share, 0))
         noisy = result
@@ -186,8 +204,7 @@ class AccumulatorGates:
             after = body.op("Add", before, part(body, start, body.op("Add", start, width), without="alpha"))
             loop = body.returning(body.op("Identity", going), after, body.op("Max", highest, body.op("Abs", after)))
             zeros = graph.op("Sub", result, result)
-            graph.op("Loop", trips, "", zeros, zeros, body=loop)
-            graph.proto.node[-1].output.append(peak := self._name.numbered())
+            peak = graph.results(2, "Loop", trips, "", zeros, zeros, body=loop)[1]
         if not isinstance(terms, str) and (half == [0] or terms <= (self._kernels.steps_of(total) or 0)):
             return terms, result, peak
         first_half = part(
@@ -225,6 +242,10 @@ class AccumulatorGates:
                 graph.op(op_type, values, axes) if self._opset >= 18 else graph.op(op_type, values, axes=axes),
             )
         return terms, result, graph.op("Pow", result, 1.0 if node.op_type == "ReduceSumSquare" else float(total.power))
+
+
+def _stepwise(precision: Precision, graph: GraphBuilder, node: Node, proto: onnx.NodeProto, result: str) -> list[str]:
+    return [Stepwise(node, proto, FORMATS[precision].onnx_type).write(graph, result)]
 
 
 def _at_least_one(graph: GraphBuilder, count: str) -> str:

@@ -155,7 +155,7 @@ class Emulator:
         name, floats = Namer([*model.dtypes, *model.by_name]), [item for item in precisions if item in FLOATS]
         operands = GatedModel(model, self._lowering, proto, floats, self._stressed, gated, name)
         pairs = PairGates(proto, possible, name)
-        accumulators = AccumulatorGates(model, proto, self._kernels, gated, self._watched, name)
+        accumulators = AccumulatorGates(model, proto, self._kernels, floats, gated, self._watched, name)
         cpu = CpuSession(model, proto, self._custom_ops, concurrent=self._concurrent)
         return _Session(gated, operands, pairs, accumulators, cpu, weights)
 

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from onnx import helper
 
 from mpsearch.backends.onnxruntime.missing import NO_KERNEL, UNREGISTERED, complaints, retype_missing
 from mpsearch.model.ends import up_to_plugins
-from mpsearch.model.graph import Model
+from mpsearch.model.graph import Model, Node
 from mpsearch.model.protos import Namer, all_graphs, clone, find_schema, opsets, replace_nodes
 from mpsearch.model.weights import is_stub
 from mpsearch.records.errors import CandidateError, InputError, brief
@@ -181,6 +182,17 @@ class PlainSession:
 
     def run(self, sample: Mapping[str, Array]) -> Outputs:
         return self._session.run({**self._weights, **sample})
+
+
+class PartSession(CpuSession):
+    """Some nodes of the model, which must be given all that they `read`. It returns those `outputs` that they write."""
+
+    def __init__(self, model: Model, nodes: Sequence[Node], reads: Sequence[str], outputs: Sequence[str]) -> None:
+        inputs = [helper.make_tensor_value_info(name, model.dtypes[name], None) for name in reads]
+        results = [onnx.ValueInfoProto(name=name) for name in outputs if name not in reads]
+        graph = helper.make_graph([node.proto for node in nodes], "part", inputs, results)
+        proto = helper.make_model(graph, opset_imports=model.proto.opset_import, ir_version=_SAFE_IR_VERSION)
+        super().__init__(replace(model, tail=None), proto, ())
 
 
 class ExtremesSession:
