@@ -64,7 +64,7 @@ class Corners:
                 empty = f"{high} {brief_shapes(largest)} was not checked, since every sample has an empty input."
                 self.unchecked += [empty] * _beyond(largest, seen, 1)
                 continue
-            base = annotated(self.padding.unpadded(samples[index]), extras_of(samples[index]))
+            base = annotated(self.padding.unpadded(loudest := reference.samples[index]), extras_of(loudest))
             if _beyond(smallest, seen, -1):
                 reference = self._try(reference, base, smallest, low, self.run)
             if len(profiles) > 1:

@@ -123,9 +123,17 @@ class Reference:
         return sum(self.variants[index].seconds for index in indices if index in self.variants)
 
     def loudest(self) -> int | None:
-        """The user's sample on which the most tensors peak, of those that have no empty input."""
+        """The user's sample on which the most tensors peak, of those that have no empty input.
+
+        With no data, the samples of other ranges count as the user's.
+        """
         counts = Counter(top.sample for top in self.peaks.values())
-        whole = (index for index in range(self.given) if all(array.size for array in self.samples[index].values()))
+        ranges = (index for index, variant in self.variants.items() if variant.kind == "range")
+        whole = (
+            index
+            for index in (*range(self.given), *ranges)
+            if all(array.size for array in self.samples[index].values())
+        )
         return max(whole, key=counts.__getitem__, default=None)
 
     def peak_samples(self, tensors: Iterable[str]) -> list[int]:
@@ -284,6 +292,11 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
     return replace(grown, peaks=reference.peaks) if variant.kind in ("empty row", "shifted") else grown
 
 
+def _has_no_number(arrays: Sequence[np.ndarray]) -> bool:
+    floats = [array for array in arrays if is_float(array.dtype) and array.size]
+    return bool(floats) and not any(np.isfinite(array).any() for array in floats)
+
+
 def _has_nan_or_inf(values: np.ndarray) -> bool:
     return is_float(values.dtype) and not np.isfinite(values).all()
 
@@ -337,10 +350,17 @@ def is_same(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _check_finite(reference: Reference) -> None:
+    for index, (sample, outputs) in enumerate(zip(reference.samples, reference.outputs, strict=True)):
+        gaps = [name for name, array in sample.items() if is_float(array.dtype) and np.isnan(array).any()]
+        if gaps and (lost := [name for name, array in outputs.items() if _has_no_number([array])]):
+            raise InputError(
+                f"'{gaps[0]}' of {reference.name(index)} holds NaN, which the model does not mask: its FP32 output "
+                f"'{lost[0]}' has no finite value. Remove or mend that sample."
+            )
     for name in reference.outputs[0]:
         arrays = [outputs[name] for outputs in reference.outputs if is_float(outputs[name].dtype)]
         has_nan = any(np.isnan(array).any() for array in arrays)
-        if any(array.size for array in arrays) and not any(np.isfinite(array).any() for array in arrays):
+        if _has_no_number(arrays):
             raise InputError(
                 f"The FP32 output '{name}' is {'NaN' if has_nan else 'infinite'} on every sample, so there is nothing "
                 "to compare with. Give inputs that the model can take (--data, --input-range)."

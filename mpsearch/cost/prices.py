@@ -182,6 +182,6 @@ def share_prices(lowering: Lowering, work: Work) -> Prices:
     activations = work.activations / (work.activations.sum() or 1)
     multiply_adds = work.multiply_adds / work.multiply_adds.sum() if work.multiply_adds.any() else activations
     nodes = np.zeros((len(PRECISIONS), len(activations)))
-    nodes[0] = fp32 = (activations + multiply_adds) / 2 * ~work.already_fp16
+    nodes[0] = fp32 = (activations + multiply_adds) / 2 * ~work.already_narrow
     little = 1e-3 * fp32[fp32 > 0].min(initial=1)
     return Prices(lowering, nodes, np.full(len(lowering.activations), little), np.minimum(little, fp32 / 2))

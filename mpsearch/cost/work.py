@@ -11,7 +11,7 @@ from onnx import helper
 from mpsearch.cost.products import product_size
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.protos import bodies, clone, infer
-from mpsearch.records.formats import FP16, Floats, Mask
+from mpsearch.records.formats import BF16, FP16, Floats, Mask
 from mpsearch.records.measurement import Shares
 from mpsearch.records.signature import Shape
 
@@ -27,13 +27,13 @@ class Work:
     multiply_adds: Floats
     activations: Floats
     """Float elements written. Casts only convert them, and do not count."""
-    already_fp16: Mask
+    already_narrow: Mask
 
     def elements(self, name: str) -> int:
         return math.prod(self.shapes.get(name, ()))
 
     def shares(self, narrowed: Mask) -> Shares:
-        return shares_of(narrowed | self.already_fp16, self.multiply_adds, self.activations)
+        return shares_of(narrowed | self.already_narrow, self.multiply_adds, self.activations)
 
 
 def shares_of(nodes: Mask, multiply_adds: Floats, activations: Floats) -> Shares:
@@ -69,7 +69,7 @@ def measure_work(model: Model, seen: Mapping[str, Shape], trips: Mapping[str, in
                 multiply_adds[node.position] = count * product.multiply_adds
             written = (name for name in node.proto.output if model.is_float(name))
             activations[node.position] = count * sum(math.prod(shapes.get(name, ())) for name in written)
-    return Work(shapes, calls, multiply_adds, activations, np.array([n.fixed is FP16 for n in model.nodes]))
+    return Work(shapes, calls, multiply_adds, activations, np.array([n.fixed in (FP16, BF16) for n in model.nodes]))
 
 
 def _infer_shapes(model: Model, known: Mapping[str, Shape]) -> dict[str, Shape]:

@@ -11,7 +11,7 @@ from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
 from mpsearch.model.placement import PRODUCTS
-from mpsearch.records.formats import FP16, FP32, INT8, Array, Floats, Mask
+from mpsearch.records.formats import FP32, INT8, Array, Floats, Mask
 from mpsearch.records.reasons import Cause
 
 _ALIGNMENT = 16
@@ -95,7 +95,7 @@ def _own_format(node: Node) -> str:
     if node.flexible:
         return ""
     integer = any(word in node.op_type for word in ("Integer", "QLinear", "DynamicQuantize", "QGemm", "QAttention"))
-    return INT8 if integer or node.lock == Cause.QUANTIZED_KERNEL() else FP16 if node.fixed is FP16 else FP32
+    return INT8 if integer or node.lock == Cause.QUANTIZED_KERNEL() else node.fixed or FP32
 
 
 def _traffic(model: Model, work: Work, fusion: Fusion, quantizable: Mask) -> Floats:

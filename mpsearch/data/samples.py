@@ -28,7 +28,7 @@ from mpsearch.data.shapes import (
 )
 from mpsearch.data.sources import Feed, check_size, read_feeds
 from mpsearch.records.errors import InputError, some, suggestion
-from mpsearch.records.formats import Array
+from mpsearch.records.formats import Array, is_float
 from mpsearch.records.manifest import DataIdentity
 from mpsearch.records.options import Options
 from mpsearch.records.signature import InputSpec, Sample, ShapeProfile, ShapeRange, annotated, extras_of, show_shape
@@ -228,8 +228,6 @@ def _convert(array: Array, spec: InputSpec, origin: str) -> Array:
         return array.astype(str).astype(object)
     if array.dtype.kind not in "biuf" or spec.dtype.kind == "O":
         raise InputError(f"{where} is {array.dtype}, and the model takes {spec.dtype}. Convert it.")
-    if array.dtype.kind == "f" and np.isnan(array).any():
-        raise InputError(f"{where} holds NaN, so outputs cannot be compared. Remove or mend that sample.")
     if array.dtype == np.uint8 and spec.dtype.kind == "f" and array.max(initial=0) > 1:
         raise InputError(
             f"{where} is uint8, and the model takes {spec.dtype}. Raw images need the model's own preprocessing: "
@@ -237,7 +235,7 @@ def _convert(array: Array, spec: InputSpec, origin: str) -> Array:
         )
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(spec.dtype, copy=False)
-    lost = np.isinf(converted) != np.isinf(array) if spec.dtype.kind == "f" else converted != array
+    lost = np.isinf(converted) != np.isinf(array) if is_float(spec.dtype) else converted != array
     if np.any(lost):
         raise InputError(
             f"{where} holds {array[lost].flat[0]}, which the model's {spec.dtype} cannot. Mend the sample."

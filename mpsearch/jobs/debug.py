@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from mpsearch.analysis.feedback import feedback_of
+from mpsearch.analysis.input_ranges import range_variants
 from mpsearch.analysis.observation import Observer, padded_variants
 from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.backends.protocol import temporary_backend
@@ -115,8 +116,9 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     )
     # A manifest was promised to hold with more padding. The inputs of a saved fault are inner tensors, which have none.
     padded = [item for item in padded_variants(given) if not item.finite_only] if manifest else []
+    derived = [*range_variants(model, inputs.samples.search[0], options), *padded]
     seen = Observer(model, on_cpu, True, options.custom_ops).observe(
-        given, inputs.comparer, profiles, kinds=manifest.result.output_kinds if manifest else None, also=padded
+        given, inputs.comparer, profiles, kinds=manifest.result.output_kinds if manifest else None, also=derived
     )
     for warning in seen.warnings:
         log.warning(warning)

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator
 
+import numpy as np
 from onnx import TensorProto, helper
 
 from mpsearch.model.flow import reachable, value_sources
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import KEEPS_VALUES, Kind
 from mpsearch.records.errors import InputError
+from mpsearch.records.formats import Array
 from mpsearch.records.signature import InputSpec
 
 _TOKEN_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -42,7 +44,7 @@ def input_specs(model: Model) -> list[InputSpec]:
                 info.name,
                 helper.tensor_dtype_to_np_dtype(tensor.elem_type),
                 dims if tensor.HasField("shape") else None,
-                min(_table_sizes(model, info.name), default=None),
+                min(map(len, tables(model, info.name)), default=None),
                 next(_channels(model, info.name), None),
                 next(_padding_ids(model, info.name), None),
                 any(node.op_type == "Add" for node, _ in _uses(model, info.name, KEEPS_VALUES)),
@@ -76,10 +78,11 @@ def _uses(model: Model, name: str, through: frozenset[str]) -> Iterator[tuple[No
                 pending.append(node.writes[0])
 
 
-def _table_sizes(model: Model, name: str) -> Iterator[int]:
+def tables(model: Model, name: str) -> Iterator[Array]:
+    """Yields the constants that an input indexes, each with that axis first."""
     for node, read in _uses(model, name, KEEPS_VALUES | {"Slice", "Tile", "Gather"}):
         if node.op_type == "Gather" and node.reads[1] == read and node.reads[0] in model.constants:
-            yield model.constants[node.reads[0]].shape[node.attribute("axis", 0)]
+            yield np.moveaxis(model.constants[node.reads[0]], node.attribute("axis", 0), 0)
 
 
 def _padding_ids(model: Model, name: str) -> Iterator[int]:

@@ -21,7 +21,7 @@ from mpsearch.model.normalise import TOO_DEEP, Normalised, normalise
 from mpsearch.model.operands import Operands, classify, reads_of, writes_of
 from mpsearch.model.protos import all_graphs, bodies, element_types, is_standard, opsets
 from mpsearch.records.errors import InputError, brief
-from mpsearch.records.formats import FP16, FP32, Array, Precision
+from mpsearch.records.formats import BF16, FP16, FP32, Array, Precision
 from mpsearch.records.reasons import Cause
 
 GivenModel = str | os.PathLike[str] | onnx.ModelProto
@@ -164,13 +164,13 @@ def _nodes(normalised: Normalised, dtypes: Mapping[str, int], constants: Mapping
             flexible_reads=operands.reads,
             flexible_writes=operands.writes,
             fixed=fixed,
-            lock=operands.lock if fixed is FP32 else Cause.ALREADY_FP16() if fixed else None,
+            lock=operands.lock if fixed is FP32 else Cause.ALREADY_NARROW(format=fixed.name) if fixed else None,
             generated_name=proto.name in normalised.generated,
         )
 
 
 def _own_precision(node: onnx.NodeProto, dtypes: Mapping[str, int]) -> Precision | None:
-    """The precision of a node that is left as it is; None if it computes in neither."""
+    """The precision of a node that is left as it is; None if it computes in none that is searched."""
     if is_standard(node, "Shape", "Size", "Constant"):
         return None
     for names in (node.output, node.input):
@@ -179,4 +179,4 @@ def _own_precision(node: onnx.NodeProto, dtypes: Mapping[str, int]) -> Precision
             return FP32
         if TensorProto.FLOAT16 in kinds:
             return FP16
-    return None
+    return BF16 if any(dtypes.get(name) == TensorProto.BFLOAT16 for name in (*node.input, *node.output)) else None

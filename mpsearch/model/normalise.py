@@ -38,6 +38,7 @@ def normalise(proto: onnx.ModelProto) -> Normalised:
     for scope in (proto.graph, *proto.functions):
         for node in all_nodes(scope.node):
             node.metadata_props.add(key=_SCOPE_TAG, value=node.name)
+    maps = _take_map_types(proto)
     model = ir.from_proto(proto)
     _check_connected(model.graph)
     generated = _inline_and_name(model)
@@ -50,6 +51,8 @@ def normalise(proto: onnx.ModelProto) -> Normalised:
     # Before IR version 4, every initializer had to be an input.
     model.ir_version = max(model.ir_version, 4)
     result = ir.to_proto(model)
+    for info in (info for info in (*result.graph.input, *result.graph.output) if info.name in maps):
+        info.type.ParseFromString(maps[info.name])
     _drop_stale_types(result)
     return Normalised(result, indices, frozenset(generated))
 
@@ -76,6 +79,25 @@ def _check_size(proto: onnx.ModelProto) -> None:
         raise InputError(f"it has {total:,} nodes, and the limit is {MAX_NODES:,}; split it or simplify it")
     if any(graph.sparse_initializer for graph in all_graphs(proto.graph)):
         raise InputError("it has sparse initializers, which TensorRT does not read either; store them dense")
+
+
+def _take_map_types(proto: onnx.ModelProto) -> dict[str, bytes]:
+    """Removes the declared types that hold maps, which onnx-ir cannot read. Returns them by value name."""
+
+    def holds_map(kind: onnx.TypeProto) -> bool:
+        which = kind.WhichOneof("value")
+        return (
+            holds_map(getattr(kind, which).elem_type)
+            if which in ("sequence_type", "optional_type")
+            else which == "map_type"
+        )
+
+    taken = {}
+    for graph in all_graphs(proto.graph):
+        for info in (info for info in (*graph.value_info, *graph.input, *graph.output) if holds_map(info.type)):
+            taken[info.name] = info.type.SerializeToString()
+            info.ClearField("type")
+    return taken
 
 
 def _check_connected(graph: ir.Graph) -> None:

@@ -21,7 +21,7 @@ class Cause(Enum):
     ATTRIBUTE_WEIGHTS = "holds FP32 weights in its attributes"
     FIXED_OUTPUT = "its output type does not follow its inputs"
     NO_SUCH_FORM = "has no {format} form at opset {opset}"
-    ALREADY_FP16 = "FP16 in the original model"
+    ALREADY_NARROW = "{format} in the original model"
     # A pin, a guard or the build holds it.
     PINNED = "pinned by --fp32"
     POSITIONS = "computes positions, which FP16 holds only up to 2048"

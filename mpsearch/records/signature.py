@@ -58,7 +58,7 @@ class Variant:
 
     label: str
     """Completes "the similarity ...", as "with zero padding" does."""
-    kind: Literal["corner", "padding", "empty row", "steady", "shifted", "calibration", "fragile"]
+    kind: Literal["corner", "padding", "empty row", "steady", "shifted", "calibration", "fragile", "range"]
     sample: Sample
     finite_only: bool = False
     """Nobody reads its results, so they need only be finite."""

@@ -14,6 +14,7 @@ from mpsearch.analysis.clamping import clamp_with_room
 from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
+from mpsearch.analysis.input_ranges import range_variants
 from mpsearch.analysis.observation import Observation, open_observer, padded_variants
 from mpsearch.analysis.padded_errors import judging_short_texts
 from mpsearch.analysis.problem import Problem, always_wide
@@ -43,7 +44,7 @@ from mpsearch.model.pins import resolve_pins
 from mpsearch.model.placement import with_scales
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import FORMATS, FP16, FP32, quantized_among
+from mpsearch.records.formats import BF16, FORMATS, FP16, FP32, quantized_among
 from mpsearch.records.manifest import BuildSettings, Scale
 from mpsearch.records.measurement import Measurement, Origin, Scores, Timing
 from mpsearch.records.options import Accumulate, Options
@@ -186,8 +187,10 @@ class Setup:
 def require_something_to_search(model: Model) -> None:
     if any(node.flexible and node.op_type not in ("Cast", "Identity") for node in model.nodes):
         return
-    if any(node.fixed is FP16 for node in model.nodes):
-        raise InputError(f"{model.path} is already all FP16, so there is nothing to search. Give the FP32 original.")
+    if any(node.fixed in (FP16, BF16) for node in model.nodes):
+        raise InputError(
+            f"{model.path} is already all FP16 or BF16, so there is nothing to search. Give the FP32 original."
+        )
     if not model.flexible.any():
         raise InputError(f"{model.path} has no FP32 node that can run in FP16, so there is nothing to search.")
 
@@ -225,7 +228,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
             progress.stage("Calibrating", holdout.calibrating)
             hard = run_calibration(observer, holdout, calibrator, reference, feedback, options.headroom, progress)
         progress.stage("Derived samples")
-        derived = [*hard, *padded_variants(reference)]
+        derived = [*hard, *range_variants(model, samples.search[0], options), *padded_variants(reference)]
         seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:

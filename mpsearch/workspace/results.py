@@ -159,7 +159,7 @@ class StudyResults:
 
         return Manifest(
             format_version=format_version(
-                point.assignment.precisions,
+                [*point.assignment.precisions, *(node.fixed for node in self.model.nodes if node.fixed)],
                 point.assignment.wide_flags,
                 description.exponents,
                 settings.needs_version_2,

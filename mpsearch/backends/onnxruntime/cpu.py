@@ -52,9 +52,11 @@ def clashing_installs() -> str | None:
 
 
 def as_array(value: Any) -> Array:
-    """An output as one array; sequences and maps are flattened."""
+    """An output as one array. A sequence of maps gives a row for each, and any other is flattened."""
     if isinstance(value, dict):
-        value = list(value.values())
+        return np.array([item for _, item in sorted(value.items())])
+    if isinstance(value, list) and value and all(isinstance(x, dict) and x.keys() == value[0].keys() for x in value):
+        return np.stack([as_array(item) for item in value])
     if isinstance(value, list):
         return np.concatenate([as_array(item).ravel() for item in value]) if value else np.empty(0)
     return np.empty(0) if value is None else np.asarray(value)
@@ -101,6 +103,22 @@ def _shield_cast_pairs(model: Model, proto: onnx.ModelProto) -> None:
                 graph.node.insert(place + 1, helper.make_node("Identity", node.output, [name]))
 
 
+def _with_fp32_ends(model: Model, proto: onnx.ModelProto) -> dict[str, str]:
+    """ONNX Runtime takes and gives no BF16 arrays. Returns the FP32 tensor that stands in for each such end."""
+    graph, stand_ins = proto.graph, dict[str, str]()
+    ends = [info for info in (*graph.input, *graph.output) if model.dtypes.get(info.name) == onnx.TensorProto.BFLOAT16]
+    fresh, inputs = Namer(model.dtypes if ends else ()), {info.name for info in graph.input}
+    for info in ends:
+        if (name := info.name) not in stand_ins:
+            stand_ins[name] = fresh(f"{name}.fp32")
+            if name in inputs:
+                graph.node.insert(0, helper.make_node("Cast", [stand_ins[name]], [name], to=model.dtypes[name]))
+            else:
+                graph.node.append(helper.make_node("Cast", [name], [stand_ins[name]], to=onnx.TensorProto.FLOAT))
+        info.name, info.type.tensor_type.elem_type = stand_ins[name], onnx.TensorProto.FLOAT
+    return stand_ins
+
+
 def _open(proto: onnx.ModelProto, options: Any) -> Any:
     try:
         return onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
@@ -145,6 +163,9 @@ class CpuSession:
     ) -> None:
         make_comparable(proto, model)
         _shield_cast_pairs(model, proto)
+        self._names = list(dict.fromkeys(info.name for info in proto.graph.output))
+        self._stand_ins = _with_fp32_ends(model, proto)
+        self._fetched = [self._stand_ins.get(name, name) for name in self._names]
         options = session_options(custom_ops)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_pattern = False
@@ -156,7 +177,6 @@ class CpuSession:
         options.enable_mem_reuse = False
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._names = list(dict.fromkeys(info.name for info in proto.graph.output))
         try:
             self._session = _open(proto, options)
         except CandidateError as error:
@@ -166,8 +186,10 @@ class CpuSession:
         self._session.disable_fallback()
 
     def run(self, feeds: Mapping[str, Array]) -> Outputs:
+        if stand_ins := self._stand_ins:
+            feeds = {stand_ins.get(n, n): np.asarray(a, np.float32) if n in stand_ins else a for n, a in feeds.items()}
         try:
-            values = self._session.run(self._names, feeds)
+            values = self._session.run(self._fetched, feeds)
         except Exception as error:
             raise CandidateError(brief(error)) from None
         return {name: as_array(value) for name, value in zip(self._names, values, strict=True)}
