@@ -41,7 +41,7 @@ def write_what_the_reader_has(takes_text, count):
         folder.mkdir()
         for seed in range(count * offset, count * offset + count):
             text = {"x": normal(1, 8, 64, seed=seed), "attention_mask": np.array([[1] * 6 + [0] * 2])}
-            text["label"] = np.arange(8)[None]
+            text["label"] = (text["x"].clip(0) @ weights["v"]).argmax(-1)
             np.savez(folder / f"{seed}.npz", **(text if takes_text else {"x": normal(1, 3, 224, 224, seed=seed)}))
     save(parse(STREAM, w=normal(16, 16) / 4), "stream.onnx")
     Path("chunks").mkdir()

@@ -30,6 +30,7 @@ from mpsearch.records.reasons import Cause
 from mpsearch.records.study import BuildOutcome, Checks, Description, Refusal
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.system.files import scratch
+from mpsearch.system.libraries import require_same
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 
 _MOST_NAMED = 16
@@ -135,7 +136,7 @@ def open_build_check(
     model: Model, description: Description, options: Options, folder: Path, deadline: Deadline, progress: Progress
 ) -> Iterator[BuildCheck]:
     environment = description.environment
-    if not description.identity.is_current:
+    if description.identity.is_first:
         skipped = BuildOutcome()
     elif environment.backend == "tensorrt" and not model.random:
         skipped = BuildOutcome(built=True, builder=f"TensorRT {environment.backend_version}")
@@ -144,7 +145,9 @@ def open_build_check(
     elif importlib.util.find_spec("tensorrt_rtx") is None:
         skipped = _not_built("TensorRT-RTX, which builds without a GPU, is not installed (extra `tensorrt-rtx`)")
     else:
-        spec = ChildSpec(RTX_RUNTIME, RuntimeSettings(description.build), options.devices[0], options.trial_timeout)
+        require_same(description.build, options, "plugins")
+        settings = RuntimeSettings(description.build, plugins=options.plugins)
+        spec = ChildSpec(RTX_RUNTIME, settings, options.devices[0], options.trial_timeout)
         with closing(Child(spec, deadline)) as child:
             yield BuildCheck(model, description, folder, child, progress, BuildOutcome())
         return

@@ -1,5 +1,6 @@
 """Finds the common offset of an output, beside which its errors would look small."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from mpsearch.records.manifest import Part
 from mpsearch.records.signature import Outputs
 from mpsearch.similarity.parts import signal_of
 
-_WITH_REASON, _WITHOUT_REASON = 2.0, 4.0
+_WITH_REASON, _WITHOUT_REASON = 2.0, 8.0
 """An offset counts if it makes a part this many times larger, with and without a reason in the graph."""
-_LEAST_POSITIONS = 8
+_LEAST_POSITIONS = 16
+"""Fewer values than this may be alike by chance, unless the graph gives a reason."""
 _READOUTS = ("Einsum", "Gemm", "LogSoftmax", "MatMul")
 _LINEAR = ("Add", "Cast", "Div", "Mul", "Sub", "Sum", "Where")
 _PICKS = (*CHOICES, "GlobalMaxPool", "ReduceMax", "ReduceMin", "TopK")
@@ -62,7 +64,10 @@ def shared_axes(
                 seen.add(operand)
                 is_linear = node.op_type in _LINEAR or node.kind not in (Kind.POINTWISE, Kind.REDUCE)
                 pending.append((operand, kept, linear and is_linear))
-    return sorted(item for item in found if item.axes)
+    sizes = {item: math.prod(tensors[output].shape[axis] for axis in item.axes) for item in found}
+    return sorted(
+        item for item in found if sizes[item] >= (2 if item.least_ratio == _WITH_REASON else _LEAST_POSITIONS)
+    )
 
 
 def _from_end(axis: int, rank: int) -> int:

@@ -27,6 +27,8 @@ _LEAST_SHARE = 1 / 16
 """Small positions that are scattered and fewer than this are dead channels of an embedding, and no part."""
 _MOST_PARTS = 16
 _MOST_SPANS = 128
+_MOST_SMALLEST = 8
+"""The chance of a gap is known only near zero, where the smallest few positions lie."""
 _MOST_ROWS = 512
 """So many rows show how alike they are."""
 
@@ -166,10 +168,10 @@ def _are_apart(rows: Array, scale: Array, members: Array) -> bool:
     larger = scale > scale[members].max()
     if not larger.any():
         return True
-    varying = rows - rows.mean(axis=0)
+    varying, smallest = rows - rows.mean(axis=0), min((~larger).sum(), _MOST_SMALLEST)
     for values, sizes in ((rows, scale), (varying, np.linalg.norm(varying, axis=0))):
         gap = sizes[larger].min() / below if (below := sizes[members].max()) else 0
-        if gap > 1 and (~larger).sum() * _independent_rows(values) * np.log(gap) > -np.log(_CHANCE):
+        if gap > 1 and smallest * _independent_rows(values) * np.log(gap) > np.log(len(scale) / _CHANCE):
             return True
     return False
 

@@ -1,7 +1,6 @@
 """Chooses the backend, and checks that it works before any search."""
 
 import logging
-from collections.abc import Sequence
 
 from mpsearch.backends.emulation.backend import EmulatedPlatform
 from mpsearch.backends.isolation.backend import EnginePlatform
@@ -20,7 +19,7 @@ from mpsearch.records.options import Options
 log = logging.getLogger(__name__)
 
 
-def select_platform(options: Options, plugins: Sequence[str] = (), recorded: Environment | None = None) -> Platform:
+def select_platform(options: Options, recorded: Environment | None = None) -> Platform:
     """A backend asked for by name never falls back, and a GPU that does not work never turns into an estimate.
 
     Emulation is for the card of an earlier search that is `recorded`, unless the options name one.
@@ -43,7 +42,7 @@ def select_platform(options: Options, plugins: Sequence[str] = (), recorded: Env
     problems = []
     for name in ("tensorrt", "cuda") if options.backend == "auto" else (options.backend,):
         try:
-            platform = _probe(name, options, plugins)
+            platform = _probe(name, options)
         except (BackendUnavailableError, CandidateError) as error:
             problems.append(f"The {name} backend is not available: {str(error).removesuffix('.')}.")
             continue
@@ -56,10 +55,10 @@ def select_platform(options: Options, plugins: Sequence[str] = (), recorded: Env
     raise BackendUnavailableError(f"{found}{' '.join(problems)} For estimates with no GPU, use --backend emulate.")
 
 
-def _probe(name: str, options: Options, plugins: Sequence[str]) -> EnginePlatform:
+def _probe(name: str, options: Options) -> EnginePlatform:
     if name == "webgpu" and options.devices != (0,):
         raise InputError("--devices cannot choose a WebGPU adapter. Drop it, or use tensorrt or cuda.")
-    settings = RuntimeSettings(BuildSettings(shapes={}, plugins=tuple(plugins)))
+    settings = RuntimeSettings(BuildSettings(shapes={}), plugins=options.plugins)
     specs = tuple(ChildSpec(RUNTIMES[name], settings, device, options.trial_timeout) for device in options.devices)
     environments = []
     for spec in specs:

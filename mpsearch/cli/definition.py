@@ -49,7 +49,7 @@ def read_definition(path: Path) -> tuple[Path | None, dict[str, Any]]:
     options = make_options(values, str(path))
     if options.gpu and names_a_profile(options.gpu):
         values["gpu"] = resolve(options.gpu)
-    values["metric"] = resolve_metric(options.metric)
-    values |= {"task": resolve_metric(options.task)} if options.task else {}
-    values["output_metric"] = {name: resolve_metric(metric) for name, metric in options.output_metric.items()}
+    values |= {key: resolve_metric(values[key]) for key in ("metric", "task") if key in values}
+    if options.output_metric:
+        values["output_metric"] = {name: resolve_metric(metric) for name, metric in options.output_metric.items()}
     return (Path(model) if model else None), values

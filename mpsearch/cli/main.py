@@ -4,17 +4,33 @@ import gc
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import mpsearch
 from mpsearch.cli import diagnose, estimate, production, search
 from mpsearch.cli.terminal import FAILED
+from mpsearch.records.errors import hide_passwords
 
 _GC_THRESHOLD = 100_000
 """A large model's objects live to the end, and by default the collector walks them again and again."""
+
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        """A usage error quotes the word at fault, which may be a database URL."""
+        try:
+            return super().invoke(context)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):
+                error.message = hide_passwords(message)  # type: ignore[attr-defined]
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Finds the layers of an ONNX model that must stay in FP32, so that the rest can run in FP16.",
     epilog="Exit status: 0 done; 3 done, but a goal was missed or a fault found; 2 bad input; 1 failure; 130 stopped.",
     no_args_is_help=True,

@@ -10,6 +10,7 @@ import typer
 from mpsearch.cli import flags
 from mpsearch.cli.flags import gather
 from mpsearch.cli.terminal import GOAL_MISSED, terminal
+from mpsearch.records.errors import some
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.", metavar="FILE", show_default=False)]
 
@@ -93,9 +94,10 @@ def verify(
 
         found = run_verify(manifest, model, gather(context.params)[1], engine, allow_new_weights, screen)
         timing = found.timing
-        screen.say(
-            f"Similarity: {found.similarity:.6g} ({found.similarity_source}); the floor is {found.min_similarity:g}."
-        )
+        floors = f"floors are {some(f'{floor:.10g} for {name!r}' for name, floor in found.floors.items())}"
+        if len(alike := set(found.floors.values())) == 1:
+            floors = f"floor is {alike.pop():.10g}"
+        screen.say(f"Similarity: {found.similarity:.6g} ({found.similarity_source}); the {floors}.")
         screen.say(*[task_in_words(found.task, found.similarity_source)] if found.task else ())
         if timing and timing.interval:
             goal = f"the target is {found.target_qps:,.10g}" if found.target_qps else "the manifest has no target"
@@ -124,11 +126,12 @@ def export(
         str | None,
         typer.Option(help="The path to give trtexec. Default: mixed.onnx, or the original's name.", metavar="FILE"),
     ] = None,
+    plugins: flags.Plugins = None,
 ) -> None:
     """Print a manifest as trtexec arguments, a table of layers or a calibration cache."""
     with terminal() as screen:
         from mpsearch.export import trtexec
-        from mpsearch.export.manifest import Manifest
+        from mpsearch.export.manifest import Manifest, require_libraries
         from mpsearch.export.tables import layer_rows, to_csv
 
         loaded = Manifest.load(manifest)
@@ -139,10 +142,12 @@ def export(
             screen.write(trtexec.calibration_cache(loaded))
             screen.note(f"Warning: {trtexec.CACHE_IS_UNCHECKED}", "yellow")
             return
+        # trtexec loads what these arguments name.
+        require_libraries(loaded, options := gather({"plugins": plugins})[1], "plugins")
         if kind is Format.TRTEXEC:
-            arguments = trtexec.strongly_typed(loaded, onnx or str(manifest.with_name("mixed.onnx")))
+            arguments = trtexec.strongly_typed(loaded, onnx or str(manifest.with_name("mixed.onnx")), options.plugins)
         else:
-            arguments = trtexec.weakly_typed(loaded, onnx or loaded.model.file)
+            arguments = trtexec.weakly_typed(loaded, onnx or loaded.model.file, options.plugins)
         screen.write(f"{arguments}\n")
         for text in arguments.cautions:
             screen.note(f"Warning: {text}.", "yellow")

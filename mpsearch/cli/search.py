@@ -58,7 +58,9 @@ def optimize(
     ] = None,
     trials: Annotated[int | None, flag(SEARCH, "Trials in the whole study. Default: up to 30 builds.", "N")] = None,
     timeout: Annotated[float | None, flag(SEARCH, "Stop after this long, with the best so far.", "SECONDS")] = None,
-    from_manifest: Annotated[Path | None, flag(SEARCH, "Also try this earlier answer.", "FILE")] = None,
+    from_manifest: Annotated[
+        Path | None, flag(SEARCH, "Try this earlier answer, with its goals and build settings.", "FILE")
+    ] = None,
     simplify: Annotated[bool | None, flag(SEARCH, "Run onnxslim first.", None, "--simplify")] = None,
     backend: flags.Backend = None,
     gpu: flags.Gpu = None,
@@ -140,6 +142,7 @@ def select(
     ] = None,
     output_metric: Annotated[Words, flag(SIMILARITY, "The same, for one output. Repeatable.", "NAME=M")] = None,
     task: Annotated[str | None, flag(SIMILARITY, "The same, for the task.", "T")] = None,
+    plugins: flags.Plugins = None,
     custom_ops: flags.CustomOps = None,
     build_check: flags.BuildCheck = None,
     model: Annotated[Path | None, flag(OUTPUT, "The study's model, if it has moved.", "MODEL")] = None,

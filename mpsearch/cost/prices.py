@@ -69,6 +69,10 @@ class MoveCost:
         needed: Mask = (count > 0) & (self.needs_fp32 | (count < np.diff(self.deciders.indptr)))
         return needed
 
+    def added(self, moved: Mask) -> float:
+        """Prices the nodes that the rewrite adds."""
+        return float(self.cast[self.casts(moved)].sum() + (self.shields(moved).sum() if self.shields else 0))
+
     def saved(self, moved: Mask) -> float:
         return float(self.saving[self.fused @ ~moved == 0].sum())
 
@@ -80,8 +84,12 @@ class MoveCost:
         return np.where(moved, self.after + shared, self.before + (self.shields(moved) if self.shields else 0))
 
     def total(self, moved: Mask) -> float:
-        nodes = np.where(moved, self.after, self.before).sum() + (self.shields(moved).sum() if self.shields else 0)
-        return float(self.overhead + nodes + self.cast[self.casts(moved)].sum() - self.saved(moved))
+        nodes = np.where(moved, self.after, self.before).sum()
+        return float(self.overhead + nodes + self.added(moved) - self.saved(moved))
+
+    def with_added_times(self, factor: float) -> "MoveCost":
+        shields = self.shields
+        return replace(self, cast=self.cast * factor, shields=shields and (lambda moved: factor * shields(moved)))
 
 
 @dataclass(frozen=True)

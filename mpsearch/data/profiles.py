@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpsearch.data.dimensions import Dimensions, Shapes
-from mpsearch.data.shapes import complete, parse_shapes
+from mpsearch.data.shapes import complete, fits, parse_shapes
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options
 from mpsearch.records.signature import InputSpec, ShapeProfile, ShapeRange, show_shape
@@ -101,14 +101,29 @@ def changed_profiles(
     specs: Sequence[InputSpec], options: Options, recorded: Sequence[ShapeProfile]
 ) -> list[ShapeProfile]:
     """Returns a manifest's profiles with the shapes that the flags give. Added profiles replace its further ones."""
-    request, own = parse_request(options, specs), [corner_of(recorded[0], bound) for bound in BOUNDS]
+    request = parse_request(options, specs)
     dimensions = Dimensions(specs, [corner_of(profile, bound) for profile in recorded for bound in BOUNDS])
+    low, typical, high = recorded_bounds(specs, request, recorded[0], dimensions)
+    first, *more = make_profiles(specs, request, typical, [low, high], dimensions)
+    return [first, *(more or recorded[1:])]
+
+
+def recorded_bounds(
+    specs: Sequence[InputSpec], request: Request, recorded: ShapeProfile, dimensions: Dimensions
+) -> Bounds:
+    """Returns a recorded profile with the ends that the flags give, and its opt shapes moved between those."""
+    own = [corner_of(recorded, bound) for bound in BOUNDS]
     low, high = (
         dimensions.solved(complete(request.first[at], own[at], specs), request.first[at], _FLAGS[at]) for at in (0, 2)
     )
-    typical = dimensions.solved(clipped(own[1], low, high))
-    first, *more = make_profiles(specs, request, typical, [low, high], dimensions)
-    return [first, *(more or recorded[1:])]
+    return low, dimensions.solved(clipped(own[1], low, high)), high
+
+
+def takes(specs: Sequence[InputSpec], profile: ShapeProfile) -> bool:
+    """Tells whether a model with these inputs can have the profile."""
+    return profile.keys() == {spec.name for spec in specs} and all(
+        spec.dims is None or fits(corner_of(profile, bound)[spec.name], spec.dims) for spec in specs for bound in BOUNDS
+    )
 
 
 def clipped(shapes: Shapes, least: Shapes, most: Shapes) -> Shapes:

@@ -15,7 +15,7 @@ import numpy as np
 
 from mpsearch.data.dimensions import Dimensions
 from mpsearch.data.holdout import FEWEST_SAMPLES, Holdout, digest, hold_out
-from mpsearch.data.profiles import corner_of, make_profiles, parse_request
+from mpsearch.data.profiles import BOUNDS, corner_of, make_profiles, parse_request, recorded_bounds
 from mpsearch.data.random import default_shapes, parse_ranges, random_samples
 from mpsearch.data.shapes import (
     Shapes,
@@ -31,7 +31,16 @@ from mpsearch.records.errors import InputError, some, suggestion
 from mpsearch.records.formats import Array, is_float
 from mpsearch.records.manifest import DataIdentity
 from mpsearch.records.options import Options
-from mpsearch.records.signature import InputSpec, Sample, ShapeProfile, ShapeRange, annotated, extras_of, show_shape
+from mpsearch.records.signature import (
+    InputSpec,
+    Sample,
+    ShapeProfile,
+    ShapeRange,
+    annotated,
+    extras_of,
+    profile_for,
+    show_shape,
+)
 from mpsearch.system.user_code import function_name
 
 log = logging.getLogger(__name__)
@@ -108,8 +117,12 @@ def load_samples(
     """
     request = parse_request(options, specs)
     least, opt, most = request.first
-    if recorded and not (least or opt or most):
-        request = replace(request, first=(least, opt := corner_of(recorded[0], "opt"), most))
+    kept, ends = () if request.more else recorded[1:], list[Shapes]()
+    if recorded:
+        known = Dimensions(specs, [corner_of(profile, bound) for profile in recorded for bound in BOUNDS])
+        low, usual, high = recorded_bounds(specs, request, recorded[0], known)
+        opt, ends = known.solved(complete(opt, usual, specs), opt, "--shapes"), [low, high]
+        request = replace(request, first=(least, opt, most))
     ranges = parse_ranges(options.input_range, specs)
     if options.data and ranges:
         raise InputError("--input-range shapes random inputs, and has no effect on --data. Drop one of them.")
@@ -142,10 +155,11 @@ def load_samples(
     typical = sorted(admitted, key=lambda sample: sum(array.size for array in sample.values()))[len(admitted) // 2]
     seen = [shapes_of(sample) for sample in every]
     dimensions = Dimensions(specs, seen)
-    if recorded and not (least or most):
-        seen += [dimensions.solved(corner_of(recorded[0], bound)) for bound in ("min", "max")]
+    # A sample that a further recorded profile holds does not widen the first.
+    seen = [shapes for shapes, sample in zip(seen, every, strict=True) if profile_for(sample, kept) is None]
+    seen += map(dimensions.solved, ends)
     profiles = make_profiles(specs, request, shapes_of(typical), seen, dimensions)
-    profiles += () if request.more else recorded[1:]
+    profiles += kept
     unsolved = profiles[0]
     with suppress(InputError):
         unsolved = make_profiles(specs, request, shapes_of(typical), seen, Dimensions((), ()))[0]

@@ -24,7 +24,7 @@ from mpsearch.records.errors import InputError, brief, some
 from mpsearch.records.formats import Array
 from mpsearch.records.signature import InputSpec, Shape
 from mpsearch.system.files import read_text
-from mpsearch.system.user_code import load_function, split_reference
+from mpsearch.system.user_code import FAILURES, failure_of, load_function, split_reference
 
 MAX_ARRAY_BYTES = 8 << 30
 _FORMS = ".npz, .npy, Polygraphy .json, a folder of these, ONNX test_data_set_* folders, or file.py:function"
@@ -84,8 +84,8 @@ def _call(path: Path, name: str) -> Iterator[Feed]:
             yield _in_memory(feed, f"sample {number} of {path}:{name}")
     except InputError:
         raise
-    except Exception as error:
-        raise InputError(f"{path}:{name} raised {type(error).__name__}: {brief(error)}") from error
+    except FAILURES as error:
+        raise InputError(f"{path}:{name} {failure_of(error)}") from error
     if number < 0:
         raise InputError(f"{path}:{name} gave no samples. It must yield dicts from input names to arrays.")
 

@@ -21,11 +21,22 @@ from mpsearch.model.placement import with_scales
 from mpsearch.records.base import Record, explain
 from mpsearch.records.errors import InputError, some
 from mpsearch.records.formats import FP32, label
-from mpsearch.records.manifest import BuildSettings, DataIdentity, Layer, ModelIdentity, Outcome, Scale, Scaling
+from mpsearch.records.manifest import (
+    BuildSettings,
+    DataIdentity,
+    Layer,
+    LibraryKind,
+    ModelIdentity,
+    Outcome,
+    Scale,
+    Scaling,
+)
 from mpsearch.records.measurement import Environment
+from mpsearch.records.options import Options
 from mpsearch.rewrite.exponents import ADDED
 from mpsearch.rewrite.mixed import write_mixed
-from mpsearch.system.files import file_digest, read_text, write_atomically
+from mpsearch.system.files import file_digest, read_text, refuse_database, write_atomically
+from mpsearch.system.libraries import require_named
 
 FORMAT_VERSION = 2
 
@@ -78,6 +89,7 @@ class Manifest(Record):
         return [item for item in self.scales if precisions.get(item.layer) is item.precision]
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        refuse_database(Path(path), "Choose another name.")
         write_atomically(Path(path), self.to_json())
 
     def to_json(self) -> str:
@@ -127,7 +139,7 @@ class Fingerprint(Record):
         environment: Environment,
         build: BuildSettings | None = None,
     ) -> Self:
-        """`build` is the manifest's settings with other shapes."""
+        """`build` is the manifest's settings with other shapes or libraries."""
         precisions: list[Any] = sorted(
             [layer.name, layer.precision, *filter(None, [layer.accumulator, layer.float_type])]
             for layer in manifest.layers
@@ -139,7 +151,7 @@ class Fingerprint(Record):
             model_sha256=model_sha256,
             precisions_sha256=hashlib.sha256(json.dumps(precisions).encode()).hexdigest(),
             build=build or manifest.build,
-            own_shapes=build is not None and build != manifest.build,
+            own_shapes=build is not None and build.profiles != manifest.build.profiles,
             environment=environment,
         )
 
@@ -152,12 +164,10 @@ def as_manifest(given: Manifest | str | os.PathLike[str]) -> tuple[Manifest, lis
     return (given, []) if isinstance(given, Manifest) else (Manifest.load(given), [Path(given)])
 
 
-def with_plugins(manifest: Manifest, plugins: Sequence[Path]) -> Manifest:
-    """The manifest with other paths for its plugin libraries, which a build server may keep elsewhere."""
-    if not plugins:
-        return manifest
-    build = manifest.build.model_copy(update={"plugins": tuple(map(str, plugins))})
-    return manifest.model_copy(update={"build": build})
+def require_libraries(manifest: Manifest, options: Options, *kinds: LibraryKind) -> None:
+    """A build server may have its own build of a library, so other code that the user names gets only a warning."""
+    for sentence in require_named(manifest.build, options, *kinds):
+        log.warning("%s The manifest's figures may not hold with other code.", sentence)
 
 
 def load_for(build: BuildSettings, path: Path) -> Model:

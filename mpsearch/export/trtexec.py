@@ -35,15 +35,15 @@ class Arguments:
         return shlex.join(self.words)
 
 
-def strongly_typed(manifest: Manifest, mixed: str) -> Arguments:
+def strongly_typed(manifest: Manifest, mixed: str, plugins: Sequence[Path] = ()) -> Arguments:
     arguments = Arguments([f"--onnx={mixed}", "--stronglyTyped"])
-    _add_build(arguments, manifest.build, "--staticPlugins")
+    _add_build(arguments, manifest.build, plugins, "--staticPlugins")
     if any(layer.op_type == "Attention" for layer in manifest.layers):
         arguments.words.append("--decomposableAttentions=*")
     return arguments
 
 
-def weakly_typed(manifest: Manifest, original: str) -> Arguments:
+def weakly_typed(manifest: Manifest, original: str, plugins: Sequence[Path] = ()) -> Arguments:
     """Returns the arguments for trtexec 8.4 to 10.x, which ignores a layer name that it does not find."""
     arguments = Arguments([f"--onnx={original}"])
     kept = [layer for layer in manifest.original_layers if layer.precision is not FP16 or layer.accumulator]
@@ -66,8 +66,9 @@ def weakly_typed(manifest: Manifest, original: str) -> Arguments:
         arguments.words.append("--fp16")
         arguments.problems.extend(f"layer '{x.name}' must be FP32, but {why}" for x in kept if (why := _unwritable(x)))
         if writable := [layer for layer in kept if not _unwritable(layer)]:
-            _add_pins(arguments, writable, _parsed_names(arguments, writable, manifest.build, Path(original)))
-    _add_build(arguments, manifest.build, "--plugins")
+            settings = RuntimeSettings(manifest.build, plugins=tuple(plugins))
+            _add_pins(arguments, writable, _parsed_names(arguments, writable, settings, Path(original)))
+    _add_build(arguments, manifest.build, plugins, "--plugins")
     newer = [word.partition("=")[0] for word in arguments.words if word.startswith(("--builderOpt", "--dynamicPl"))]
     arguments.cautions.extend(f"{flag} needs trtexec 8.6 or newer" for flag in dict.fromkeys(newer))
     return arguments
@@ -86,7 +87,7 @@ def _unwritable(layer: Layer) -> str | None:
 
 
 def _parsed_names(
-    arguments: Arguments, layers: Sequence[Layer], build: BuildSettings, original: Path
+    arguments: Arguments, layers: Sequence[Layer], settings: RuntimeSettings, original: Path
 ) -> Mapping[str, list[str]]:
     """Asks the installed parser for the layers of each node, since it numbers them with a counter of its own."""
     if not (expanded := [layer.name for layer in layers if layer.op_type in _EXPANDED.split()]):
@@ -94,7 +95,7 @@ def _parsed_names(
     names: dict[str, list[str]] = {}
     why = f"{original} is not here (--onnx)"
     if original.is_file():
-        with closing(Child(ChildSpec(TENSORRT_PARSER, RuntimeSettings(build)))) as child:
+        with closing(Child(ChildSpec(TENSORRT_PARSER, settings))) as child:
             try:
                 names, version = child.request("runtime", "layer_names", original), child.request("runtime", "version")
                 why = f"TensorRT {version} does not tell"
@@ -122,15 +123,15 @@ def _add_pins(arguments: Arguments, layers: Sequence[Layer], parsed: Mapping[str
         arguments.words.extend([f"{flag}={','.join(f'{name}:fp32' for name in names)}"] if names else [])
 
 
-def _add_build(arguments: Arguments, build: BuildSettings, static_plugin_flag: str) -> None:
+def _add_build(arguments: Arguments, build: BuildSettings, plugins: Sequence[Path], static_plugin_flag: str) -> None:
     _add_shapes(arguments, build)
     words = arguments.words
     words += [] if build.tf32 else ["--noTF32"]
     words += [] if build.workspace is None else [f"--memPoolSize=workspace:{build.workspace}"]
     words += [] if build.optimization_level is None else [f"--builderOptimizationLevel={build.optimization_level}"]
-    for path in build.plugins:
+    for path in plugins:
         try:
-            dynamic = _has_creators(Path(path))
+            dynamic = _has_creators(path)
         except (OSError, ValueError):
             dynamic = False
             arguments.cautions.append(f"{path} cannot be read here; if it exports getCreators, use --dynamicPlugins")

@@ -22,6 +22,10 @@ TF32_DROPPED = (
     "find a faster answer."
 )
 EARLIER_RELEASE = (
+    "An earlier release made this study, and its scores miss errors beside a common offset, in scatters, on the early "
+    "calls of a loop and in other input ranges. Run `mpsearch optimize` again to check them."
+)
+FIRST_RELEASE = (
     "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
     "Run `mpsearch optimize` again to check them."
 )

@@ -12,7 +12,7 @@ from mpsearch.backends.isolation.runtime import ENGINE_FILE, MODEL_FILE, RUNTIME
 from mpsearch.cost.cards import card_in
 from mpsearch.data.profiles import BOUNDS, changed_profiles, corner_of
 from mpsearch.data.samples import brief_shapes
-from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, with_plugins, write_model
+from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries, write_model
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import GivenModel, as_file
@@ -22,6 +22,7 @@ from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options, only
 from mpsearch.rewrite.exponents import replay
 from mpsearch.system.files import staged
+from mpsearch.system.libraries import with_libraries
 from mpsearch.workspace.folder import refuse_overwrite
 
 _TIME_LIMIT = 24 * 3600.0
@@ -51,15 +52,18 @@ def run_build(
 ) -> Environment:
     """Returns the environment that the engine was built in."""
     manifest, files = as_manifest(given)
-    manifest = with_plugins(manifest, options.plugins)
+    require_libraries(manifest, options, "plugins")
     model, identity = load_matching(manifest, model_path, allow_new_weights)
     model = replay(model, manifest.exponents).model
-    settings = _with_shapes(manifest.build, model, options)
-    refuse_overwrite([output, Fingerprint.path_for(output)], [*files, *model.files, *map(Path, settings.plugins)])
+    settings = with_libraries(_with_shapes(manifest.build, model, options), options)
+    refuse_overwrite([output, Fingerprint.path_for(output)], [*files, *model.files, *options.plugins])
     card = card_in(manifest.environment.gpu)
     capability = manifest.environment.compute_capability or (str(card.capability) if card else None)
     spec = ChildSpec(
-        RUNTIMES["tensorrt"], RuntimeSettings(settings, capability=capability, for_production=True), 0, _TIME_LIMIT
+        RUNTIMES["tensorrt"],
+        RuntimeSettings(settings, plugins=options.plugins, capability=capability, for_production=True),
+        0,
+        _TIME_LIMIT,
     )
     with closing(Child(spec)) as child, staged(output.parent) as staging:
         try:

@@ -21,7 +21,7 @@ from mpsearch.data.sources import write_npz
 from mpsearch.debug.comparator import Comparator
 from mpsearch.debug.faults import Found, find_faults
 from mpsearch.export.command import flags
-from mpsearch.export.manifest import Manifest, load_matching
+from mpsearch.export.manifest import Manifest, load_matching, require_libraries
 from mpsearch.export.tables import furthest_first
 from mpsearch.export.verdict import NOTHING_TO_RESCALE
 from mpsearch.model.graph import Model
@@ -41,6 +41,7 @@ from mpsearch.search.rescaling import find_rescaling
 from mpsearch.search.setup import Inputs, load_inputs, survey_model
 from mpsearch.similarity.comparer import same_scale
 from mpsearch.system.files import staged
+from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.recorded import recorded_metric, with_recorded_build
 
@@ -109,6 +110,8 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         assignment, options = _subject(model, options, request, manifest)
         inputs = load_inputs(model, options.model_copy(update={"precisions": assignment.precisions}), manifest)
     model, environment, profiles = inputs.model, inputs.platform.environment, inputs.samples.profiles
+    if manifest:
+        require_libraries(manifest, options, *libraries_loaded_by(environment.backend))
     assignment, holdout = assignment.only(model.flexible), inputs.samples.holdout
     on_cpu = open_cpu(model, options.custom_ops)
     given = make_reference(

@@ -73,7 +73,7 @@ def _observe(model: Model, options: Options, progress: Progress) -> tuple[Shapes
 
 
 def _ask_tensorrt(path: Path, options: Options) -> str:
-    settings = RuntimeSettings(BuildSettings(shapes={}, plugins=tuple(map(str, options.plugins))))
+    settings = RuntimeSettings(BuildSettings(shapes={}), plugins=options.plugins)
     with closing(Child(ChildSpec(RUNTIMES["tensorrt"], settings, time_limit=_PARSE_SECONDS))) as child:
         try:
             child.request("runtime", "build_environment")

@@ -13,15 +13,19 @@ import onnx
 
 from mpsearch.data.samples import brief_shapes
 from mpsearch.export import verdict
+from mpsearch.export.manifest import Manifest, require_libraries
 from mpsearch.model.load import GivenModel, as_file, load_model
 from mpsearch.records.formats import quantized_among
 from mpsearch.records.options import Options, with_settings
 from mpsearch.search.rescaling import beats_any_unscaled, find_rescaling, is_better, rescaled_survey
 from mpsearch.search.setup import Setup, Survey, load_inputs, prepare, require_something_to_search, survey_model
 from mpsearch.search.stages import Search
+from mpsearch.similarity.comparer import with_output_names
+from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 from mpsearch.workspace.logfile import logging_to
 from mpsearch.workspace.publish import Interrupted, Result, SearchResult
+from mpsearch.workspace.recorded import with_recorded_search
 from mpsearch.workspace.run import Workspace, open_workspace
 from mpsearch.workspace.simplified import simplify
 
@@ -43,9 +47,14 @@ def run_optimize(path: Path, options: Options, progress: Progress, temporary: bo
     deadline = Deadline(options.timeout)
     progress.stage("Loading")
     model = load_model(path)
+    if earlier := Manifest.load(options.from_manifest) if options.from_manifest else None:
+        options = with_recorded_search(with_output_names(options, model.outputs), earlier)
     if not quantized_among(options.precisions):
         require_something_to_search(model)
-    inputs = load_inputs(model, options)
+    inputs = load_inputs(model, options, earlier)
+    if earlier:
+        require_libraries(earlier, options, *libraries_loaded_by(inputs.platform.environment.backend))
+        log.info("%s gives the goals and the build settings that no flag does.", options.from_manifest)
     require_something_to_search(inputs.model)
     log.info("QPS is taken at %s.", brief_shapes({name: item.opt for name, item in inputs.samples.shapes.items()}))
     with open_workspace(path, inputs, temporary) as workspace:

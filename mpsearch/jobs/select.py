@@ -8,7 +8,7 @@ from typing import Any
 
 from mpsearch.analysis.buildcheck import open_build_check
 from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.observation import open_observer
+from mpsearch.analysis.observation import open_observer, require_fitting_task
 from mpsearch.analysis.reference import validation_reference
 from mpsearch.analysis.scoring import final_run, usable_for_validation
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
@@ -23,23 +23,25 @@ from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import identify
 from mpsearch.model.load import GivenModel, as_file
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.errors import InputError
+from mpsearch.records.errors import InputError, is_url
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.options import Options, make_options, only
 from mpsearch.records.study import Checks, Description, FinalRun, Request, Validation
 from mpsearch.rewrite.exponents import replay
 from mpsearch.similarity import Comparer
 from mpsearch.similarity.comparer import make_goals, with_output_names
+from mpsearch.similarity.task import require_useful_drop
+from mpsearch.system.libraries import libraries_loaded_by, require_same
 from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.folder import MANIFEST, SIMPLIFIED, OutputFolder, files_read
 from mpsearch.workspace.publish import Result, SearchResult, publish, settle
-from mpsearch.workspace.recorded import with_recorded_metric
+from mpsearch.workspace.recorded import named_floor, with_recorded_metric
 from mpsearch.workspace.results import StudyResults
 from mpsearch.workspace.store import StoredStudy
 from mpsearch.workspace.studies import open_study, require_same_metrics
 
 _GOALS = ("target_qps", "min_similarity", "max_drop")
-_SETTINGS = " ".join(_GOALS) + " validate_data metric output_metric task custom_ops build_check out storage"
+_SETTINGS = " ".join(_GOALS) + " validate_data metric output_metric task plugins custom_ops build_check out storage"
 
 
 def select(
@@ -55,13 +57,15 @@ def run_select(
     path: Path, options: Options, trial: int | None, model_path: Path | None, progress: Progress
 ) -> SearchResult:
     """A goal that `options` does not give stays as the last search had it."""
+    if is_url(str(path)):
+        raise InputError("select takes the folder of a study, not a URL. Give that folder, and the URL as --storage.")
     source = OutputFolder(path)
     target = OutputFolder(options.out) if options.out and options.out.resolve() != path.resolve() else source
     with open_study(source, options.storage) as study:
         description, request = study.description, _with_goals(study, options, path)
         storage = study.database.label if options.storage else None
         reach = select_command(path, storage, model_path, None if target is source else target.path)
-        goals = flags(options, _GOALS)
+        goals = flags(options, (*_GOALS, "plugins"))
         checked = flags(options, ("validate_data", "metric", "output_metric", "task", "custom_ops", "build_check"))
         again = shlex.join([*reach, *goals, *checked, *(() if trial is None else ("--trial", str(trial)))])
         request = request.model_copy(update={"command": f"{request.command}\n{again}"})
@@ -97,26 +101,26 @@ class _Validator:
 
     def __init__(self, model: Model, description: Description, request: Request, options: Options) -> None:
         backend, goals, profiles = description.environment.backend, request.goals, description.build.profiles
+        require_same(description.build, options, *libraries_loaded_by(backend))
         self._model, self._options = runnable_part(model, backend, options.custom_ops), options
         named, settings = with_output_names(options, self._model.compared), description.metric_settings
-        scoring = with_recorded_metric(
-            named, description.metric, settings, goals.min_similarity, request.output_floor, goals.max_drop
-        )
+        scoring = with_recorded_metric(named, description.metric, settings, goals, request.output_floor)
         self._comparer = Comparer(self._model.compared, scoring).knowing(description.output_kinds)
         self._feedback = feedback_of(self._model, scoring, profiles)
         require_same_metrics(description.identity, scoring)
         samples = read_samples(options.validate_data, input_specs(model), scoring)
         self._samples, self._warnings = usable_for_validation(samples, backend, profiles)
         recorded = options.model_copy(update={"backend": backend, "precisions": description.precisions})
-        self._platform = select_platform(recorded, description.build.plugins, description.environment)
+        self._platform = select_platform(recorded, description.environment)
 
     def run(self, assignment: Assignment, build: BuildSettings, engines: Path, progress: Progress) -> FinalRun:
-        settings = RuntimeSettings(build, self._options.custom_ops)
+        settings = RuntimeSettings(build, self._options.custom_ops, self._options.plugins)
         model, engine = self._model, engines / assignment.key / ENGINE_FILE
         if not self._samples:
             return FinalRun(warnings=self._warnings)
         with open_observer(model, self._platform, settings) as observer:
             unseen = validation_reference(model, observer.run, self._samples, progress, self._feedback)
+        require_fitting_task(unseen, self._comparer, "--validate-data")
         kept = {assignment: engine} if engine.exists() else {}
         with temporary_backend(model, self._platform, settings, kept) as backend:
             final = final_run(lambda: backend.build(assignment), None, unseen, self._comparer, self._options)
@@ -127,7 +131,7 @@ def _known_checks(study: StoredStudy, source: OutputFolder) -> Checks:
     """The first release kept the result on --validate-data in the manifest alone."""
     checks = study.checks()
     with suppress(InputError):
-        if not study.description.identity.is_current and not checks.validations:
+        if study.description.identity.is_first and not checks.validations:
             result = Manifest.load(source.path / MANIFEST).result
             if result.validation_similarity is not None:
                 return checks.with_validation(result.trial, Validation(similarity=result.validation_similarity))
@@ -141,7 +145,11 @@ def _with_goals(study: StoredStudy, options: Options, path: Path) -> Request:
     given = options.model_dump(include=set(_GOALS), exclude_none=True)
     if "max_drop" in given and last.goals.max_drop is None:
         raise InputError(f"--max-drop needs a study with a task, and that of {path} has none.")
-    settings = last.goals.model_dump(exclude={"floors"}) | given | {"metric": description.metric}
+    if "max_drop" in given and not any(last.goals.floors.values()) and "min_similarity" not in given:
+        require_useful_drop(given["max_drop"], description.drop_when_broken)
+    settings = last.goals.model_dump(include={"objective", "target_qps", "max_drop"}) | {"metric": description.metric}
+    settings |= {"min_similarity": named_floor(last.goals, description.metric)} | given
+    settings |= {"task": description.metric_settings.task}
     settings |= {"output_metric": description.metric_settings.output_metric, "output_floor": last.output_floor}
     goals = make_goals(list(last.goals.floors), make_options(settings))
     return last.model_copy(update={"goals": goals})
@@ -149,6 +157,9 @@ def _with_goals(study: StoredStudy, options: Options, path: Path) -> Request:
 
 def _recorded_model(study: StoredStudy, request: Request, folder: Path) -> Path:
     path = folder / SIMPLIFIED if "simplify" in study.description.identity.parts else Path(request.model_path)
+    # The first two releases recorded where a link leads, and a model cache keeps no weights under their names there.
+    if (typed := Path(shlex.split(request.command)[2])).is_symlink() and typed.resolve() == path:
+        return typed
     if not path.is_file():
         raise InputError(f"The study's model is no longer at {path}. Pass it as --model.")
     return path

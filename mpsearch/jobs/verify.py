@@ -23,7 +23,7 @@ from mpsearch.data.profiles import corner_of
 from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized
 from mpsearch.export.engine_layers import about_engine
-from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, with_plugins
+from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries
 from mpsearch.export.verdict import not_checked, on_copies
 from mpsearch.model.ends import with_ends_of
 from mpsearch.model.inputs import input_specs
@@ -39,6 +39,7 @@ from mpsearch.similarity import Comparer
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
 from mpsearch.system.files import read_text
+from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, Progress
 from mpsearch.workspace.recorded import recorded_metric
 
@@ -55,6 +56,8 @@ class Verification:
     similarity: float
     similarity_source: SimilaritySource
     min_similarity: float
+    floors: dict[str, float]
+    """The floor of each output, which may have its own, or another metric."""
     task: TaskOutcome | None
     timing: Timing | None
     """None if QPS was not checked: an estimate never passes for a measurement."""
@@ -91,28 +94,29 @@ def run_verify(
 ) -> Verification:
     if not options.data:
         raise InputError("verify needs samples. Pass them with --data.")
-    manifest = with_plugins(as_manifest(given)[0], options.plugins)
+    manifest = as_manifest(given)[0]
     model, identity = load_matching(manifest, model_path, allow_new_weights)
     # The reference comes from the original, so the exponents are checked too.
     scaled = replay(model, manifest.exponents).model
     assignment, recorded, build = from_layers(scaled, manifest.layers), manifest.environment, manifest.build
     if engine_file:
         fingerprint = _check_fingerprint(engine_file, identity.sha256, manifest)
-        recorded, build = fingerprint.environment, fingerprint.build.model_copy(update={"plugins": build.plugins})
+        recorded, build = fingerprint.environment, fingerprint.build
         if options.backend not in ("auto", "tensorrt"):
             raise InputError(f"--engine is a TensorRT engine, which --backend {options.backend} cannot run. Drop one.")
         if model.random:
             raise InputError("An engine draws its own noise, so it cannot be compared with FP32. Drop --engine.")
         options = options.model_copy(update={"backend": "tensorrt"})
     wanted = options.model_copy(update={"precisions": assignment.precisions})
-    platform = select_platform(wanted, build.plugins, manifest.environment)
+    platform = select_platform(wanted, manifest.environment)
+    require_libraries(manifest, options, *libraries_loaded_by(platform.environment.backend))
     model = runnable_part(model, platform.environment.backend, options.custom_ops)
     scaled = with_ends_of(scaled, model)
     options = recorded_metric(manifest, with_output_names(options, model.compared))
     comparer, samples = Comparer(model.compared, options), read_samples(options.data, input_specs(model), options)
     if platform.environment.backend == "tensorrt" and any(profile_for(s, build.profiles) is None for s in samples):
         raise InputError("Some samples lie outside the manifest's min and max shapes, so the engine cannot run them.")
-    settings, assignment = RuntimeSettings(build, options.custom_ops), assignment.only(scaled.flexible)
+    settings, assignment = RuntimeSettings(build, options.custom_ops, options.plugins), assignment.only(scaled.flexible)
     # The recorded sizes of the outputs' parts do not hold for other weights.
     kinds = manifest.result.output_kinds if identity.sha256 == manifest.model.sha256 else {}
     with open_observer(model, platform, settings) as observer:
@@ -152,6 +156,7 @@ def run_verify(
         similarity=scores.similarity,
         similarity_source=platform.environment.similarity_source,
         min_similarity=comparer.goals.min_similarity,
+        floors=comparer.goals.floors,
         task=task_outcome(options.task, comparer.goals, scores),
         timing=timing,
         target_qps=target,
@@ -187,7 +192,7 @@ def _check_fingerprint(engine: Path, model_sha256: str, manifest: Manifest) -> F
     except ValidationError:
         raise InputError(f"{path} is not a fingerprint that this mpsearch can read. Build the engine again.") from None
     wanted = Fingerprint.of(engine, model_sha256, manifest, found.environment)
-    own = {"plugins", "shapes", "more_profiles"} if found.own_shapes else {"plugins"}
+    own = {"plugins", "libraries", *("shapes", "more_profiles") * found.own_shapes}
     settings = [fingerprint.build.model_dump(exclude=own) for fingerprint in (found, wanted)]
     problems = {
         "its bytes have changed since it was built": found.engine_sha256 != wanted.engine_sha256,

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
 
 from mpsearch.records.assignment import Assignment
+from mpsearch.records.errors import hide_passwords
 from mpsearch.records.formats import Floats
 
 
@@ -41,5 +42,7 @@ def explain(error: ValidationError) -> str:
     message = first["msg"].removeprefix("Value error, ")
     if not first["loc"]:
         return message
-    given = "" if first["type"] in ("missing", "value_error") else f", not {first['input']!r:.80}"
+    # However a storage was written, it may hold a password.
+    is_shown = first["type"] not in ("missing", "value_error") and first["loc"][0] != "storage"
+    given = f", not {hide_passwords(repr(first['input'])):.80}" if is_shown else ""
     return f"{'.'.join(map(str, first['loc']))}: {message[0].lower()}{message[1:]}{given}"

@@ -1,11 +1,16 @@
 """The exceptions of mpsearch. A message names the file or node, the cause and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
 class MpsearchError(Exception):
     """Root of every error that mpsearch raises on purpose. Exit status 1."""
+
+    def __init__(self, *texts: object) -> None:
+        # A database URL may have been given in place of any path or value that a message quotes.
+        super().__init__(*(hide_passwords(text) if isinstance(text, str) else text for text in texts))
 
 
 class InputError(MpsearchError):
@@ -29,6 +34,17 @@ class SetupError(BackendUnavailableError):
 
 class CandidateError(MpsearchError):
     """One candidate did not build or run. A search records it and goes on."""
+
+
+def is_url(text: str) -> bool:
+    """Tells a URL from a path, even after pathlib has made one slash of its two."""
+    return bool(re.match(r"[A-Za-z][\w+]+:/", text))
+
+
+def hide_passwords(text: str) -> str:
+    return re.sub(
+        r"(\w[\w+]+:/+[^\s:/]*:)\S*(?=@)|(password=)[^\s&']+", lambda match: f"{match[1] or match[2]}***", text
+    )
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -194,6 +194,7 @@ class Outcome(Figures):
     output_kinds: dict[str, OutputKind] = Field({}, description="What auto or unpadded takes each output for.")
     task: TaskOutcome | None = None
     min_similarity: float
+    floor_named: bool = Field(False, description="The user gave `min_similarity`, so it binds every kind of metric.")
     output_floor: dict[str, float] = {}
     headroom: float = 2.0
     target_qps: float | None
@@ -219,6 +220,17 @@ class Outcome(Figures):
         return "FP32 (TF32)" if self.tf32 else "FP32"
 
 
+LibraryKind = Literal["plugins", "custom_ops"]
+
+
+class Library(Record):
+    """A native library that a search loaded. It is loaded again only if the user names it again."""
+
+    kind: LibraryKind
+    name: str
+    sha256: str | None = Field(description="Null if only the system's loader found the file.")
+
+
 class BuildSettings(Record):
     shapes: dict[str, ShapeRange]
     more_profiles: tuple[ShapeProfile, ...] = Field((), description="The profiles that follow that of `shapes`.")
@@ -235,7 +247,8 @@ class BuildSettings(Record):
     tf32: bool = True
     workspace: int | None = Field(None, description="MiB; null is the builder's default.")
     optimization_level: int | None = None
-    plugins: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = Field((), description="The names of the plugin libraries; never loaded by themselves.")
+    libraries: tuple[Library, ...] = ()
     include_transfers: bool = False
 
     @property

@@ -177,6 +177,8 @@ class Goals(Record):
     """The least similarity of each output that counts. With a task it is 0, unless the user names one."""
     max_drop: float | None = None
     """By how much the task's figure may fall. None if there is no task."""
+    floor_named: bool = False
+    """Whether the user gave `min_similarity`, which then binds outputs with any kind of metric."""
 
     @property
     def limits(self) -> dict[str, float]:
@@ -198,7 +200,7 @@ class Goals(Record):
 
     def load(self, scores: Scores) -> float:
         """The share of the allowed error that the worst output uses, margins included. Above 1 fails."""
-        if scores.failure:
+        if scores.failure or any(self._is_lost(name, scores) for name in self.floors):
             return math.inf
         loads = [load_of(scores.outputs[n].cautious, self._floor(n, scores)) for n in self.floors]
         if scores.task and self.max_drop is not None:
@@ -210,6 +212,10 @@ class Goals(Record):
         if not self.is_by_task(output):
             return self.floors[output]
         return 1 - max(_USUAL_ERROR, _MOST_GROWTH * (1 - scores.outputs[output].similarity) if scores.task else 0)
+
+    def _is_lost(self, output: str, scores: Scores) -> bool:
+        """No task excuses an output that is as wrong as zeros would be."""
+        return self.is_by_task(output) and not scores.outputs[output].lowest
 
     def misses_task(self, scores: Scores) -> bool:
         return bool(scores.task and self.max_drop is not None and scores.task.drop > self.max_drop + _ROUNDOFF)
@@ -231,7 +237,9 @@ class Goals(Record):
             where, value = "", score.similarity
             if value >= floor and score.worst_variant:
                 where, value, floor = f" {score.worst_variant[0]}", score.worst_variant[1], self._floor(name, scores)
-            if value < floor:
+            if self._is_lost(name, scores):
+                sentences.append(f"similarity of '{name}'{where * bool(score.similarity)} is 0")
+            elif value < floor:
                 sentences.append(
                     f"similarity of '{name}'{where} is {value:.6g}, {floor - value:.3g} short of {floor:g}"
                 )

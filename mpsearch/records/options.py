@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from mpsearch.records.base import explain
-from mpsearch.records.errors import InputError, suggestion
+from mpsearch.records.errors import InputError, is_url, suggestion
 from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, FP32, PRECISIONS, Precision, quantized_among
 
 BackendName = Literal["auto", "tensorrt", "cuda", "webgpu", "emulate"]
@@ -111,7 +111,7 @@ NamedLists = Annotated[tuple[str, ...], BeforeValidator(_as_named_lists)]
 class Options(BaseModel):
     """Every option of `mpsearch optimize`, named as its flag is, with `_` for `-`. See docs/options.md."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 
     target_qps: float | None = Field(None, gt=0)
     min_similarity: Floor | None = None
@@ -188,6 +188,8 @@ class Options(BaseModel):
     def _check_together(self) -> Self:
         if self.target_qps is not None and self.objective == "fp16-share":
             raise ValueError("--target-qps needs --objective qps: fp16-share does not optimize speed")
+        if any(is_url(str(path)) for path in (self.out, self.log)):
+            raise ValueError("--out and --log take a path, not a URL; give a database as --storage")
         if len(set(self.devices)) < len(self.devices):
             raise ValueError("--devices names a GPU twice")
         if self.fp16 and FP16 not in self.precisions:

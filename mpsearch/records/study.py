@@ -30,11 +30,13 @@ RESCALED = "rescaled"
 CLAMPED_WITH_ROOM = "clamped with room"
 """This part marks a study that clamps constants to less than FP16's largest value."""
 _MARKS = {CLAMPED_WITH_ROOM: "yes", RESCALED: "yes", TF32_OFF: "off"}
-METHOD, CURRENT_METHOD = "method", "2"
+METHOD, CURRENT_METHOD = "method", "3"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
+_SECOND_METHOD = "2"
 ESTIMATES, CURRENT_ESTIMATES = "estimates", "2"
 """The part of an emulated study's identity that rises with the cost model. The first cost model has none."""
 LIBRARY_CODE = "library code"
+IMPORTED_CODE = "code that the metrics import"
 SOLVED_SHAPES = "solved shapes"
 EXTRAS = "other arrays of the samples"
 
@@ -253,26 +255,39 @@ class Identity(Record):
     def is_current(self) -> bool:
         return self.parts.get(METHOD) == CURRENT_METHOD
 
-    def predecessor(self) -> "Identity":
-        """The identity that the first release gave the same run."""
-        kept = self._without(METHOD, ESTIMATES, LIBRARY_CODE, SOLVED_SHAPES, EXTRAS, *_MARKS).parts
-        return Identity(parts=kept | ({"metric": "l2"} if kept.get("metric") == "auto" else {}))
+    @property
+    def is_first(self) -> bool:
+        """Whether the first release made the study, which had no derived samples and no build check."""
+        return METHOD not in self.parts
+
+    def predecessors(self) -> list["Identity"]:
+        """The identities that earlier releases gave the same run, the latest first."""
+        second = Identity(parts=self._without(IMPORTED_CODE).parts | {METHOD: _SECOND_METHOD})
+        kept = second._without(METHOD, ESTIMATES, LIBRARY_CODE, SOLVED_SHAPES, EXTRAS, *_MARKS).parts
+        first = Identity(parts=kept | ({"metric": "l2"} if kept.get("metric") == "auto" else {}))
+        return [] if self.is_first else [second, first] if self.is_current else [first]
 
     def marked(self, *marks: str) -> "Identity":
         """Returns the identity with just these marks, such as `RESCALED`. Studies that differ in no more are kin."""
         return Identity(parts=self._without(*_MARKS).parts | {mark: _MARKS[mark] for mark in marks})
 
     def kin(self) -> list["Identity"]:
-        """Returns this identity with each set of marks and with the earlier cost model, the latest first."""
-        versions = (self, self._without(ESTIMATES)) if ESTIMATES in self.parts else (self,)
+        """Returns the identities of this run, the latest first: of each method and cost model, with any marks."""
+        methods = [self, *self.predecessors()]
         every = [list(compress(_MARKS, kept)) for kept in product((True, False), repeat=len(_MARKS))]
-        return [version.marked(*marks) for version in versions for marks in every]
+        marked = (
+            version.marked(*marks)
+            for item in methods[:-1]
+            for version in ((item, item._without(ESTIMATES)) if ESTIMATES in item.parts else (item,))
+            for marks in every
+        )
+        return [*marked, methods[-1]]
 
     def _without(self, *keys: str) -> "Identity":
         return Identity(parts={key: value for key, value in self.parts.items() if key not in keys})
 
     def differences(self, now: "Identity") -> list[str]:
-        now = now if self.is_current else now.predecessor()
+        now = next((item for item in now.predecessors() if item.parts.get(METHOD) == self.parts.get(METHOD)), now)
         return [
             f"{key}: {self.parts.get(key, 'default')} there, {now.parts.get(key, 'default')} here"
             for key in self.parts | now.parts
@@ -310,6 +325,8 @@ class Description(Record):
     """The labels of the derived samples."""
     warnings: tuple[str, ...] = ()
     """What the samples and their variants do not cover."""
+    drop_when_broken: float | None = None
+    """By how much the task's figure falls for outputs that say nothing; None if that is unknown."""
     missing_texts: int = 0
     """How many more texts it takes to show the rare errors of a model with sharp attention."""
 

@@ -40,15 +40,14 @@ def corrected_cost(problem: Problem, points: Sequence[Point]) -> MoveCost:
     ]
     gains, prior = np.array([cost.gain * heavy, cost.gain * ~heavy, *unforeseen]), np.array([1.0, 1, 0, 0, 1, 1])
     masks = [problem.move.moved(point.assignment) for point in timed]
-    terms = np.array([[*-(gains @ m), cost.cast[cost.casts(m)].sum(), -cost.saved(m)] for m in masks]) / whole
+    terms = np.array([[*-(gains @ m), cost.added(m), -cost.saved(m)] for m in masks]) / whole
     surprise = np.array([base.qps / point.qps - 1 for point in timed]) - terms @ prior
     factors = prior + np.linalg.solve(terms.T @ terms + _TIMING_NOISE**2 * np.eye(len(prior)), terms.T @ surprise)
     scale = 1 / base.qps / whole
     return replace(
-        cost,
+        cost.with_added_times(max(factors[-2], 0.1) * scale),
         before=cost.before * scale,
         after=(cost.before - factors[:-2] @ gains) * scale,
-        cast=cost.cast * max(factors[-2], 0.1) * scale,
         saving=cost.saving * max(factors[-1], 0) * scale,
         overhead=cost.overhead * scale,
     )

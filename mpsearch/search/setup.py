@@ -15,7 +15,7 @@ from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
 from mpsearch.analysis.input_ranges import range_variants
-from mpsearch.analysis.observation import Observation, open_observer, padded_variants
+from mpsearch.analysis.observation import Observation, open_observer, padded_variants, require_fitting_task
 from mpsearch.analysis.padded_errors import judging_short_texts
 from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes, validation_reference
@@ -31,6 +31,7 @@ from mpsearch.cost.kernels import Kernels
 from mpsearch.cost.prices import Prices, share_prices
 from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import Work, cpu_seconds
+from mpsearch.data.profiles import takes
 from mpsearch.data.samples import Samples, load_samples
 from mpsearch.export.manifest import Manifest
 from mpsearch.export.verdict import tf32_warning, tipping_warning
@@ -56,6 +57,7 @@ from mpsearch.search.calibration import given_ranges, require_same_at_raised_ops
 from mpsearch.search.moves import where_shapes_allow
 from mpsearch.similarity.comparer import Comparer, with_output_names
 from mpsearch.similarity.metrics import UNPADDED
+from mpsearch.system.libraries import with_libraries
 from mpsearch.system.progress import Deadline, Progress
 
 _HARD_COPIES_SHARE = 0.2
@@ -83,10 +85,15 @@ class Inputs:
 
 def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) -> Inputs:
     """The shapes and the card of a `manifest` count where the options give none."""
-    quantizes = bool(quantized_among(asked.precisions)) and not (manifest or model.scales)
+    quantizes = (
+        bool(quantized_among(asked.precisions)) and not model.scales and (manifest is None or bool(asked.from_manifest))
+    )
     model, given, replaces_pairs = given_ranges(model, asked) if quantizes else (model, None, False)
     recorded, model = manifest.build if manifest else None, with_fp16_io(model, asked.fp16_io)
     specs = input_specs(model)
+    if recorded and not all(takes(specs, profile) for profile in recorded.profiles):
+        log.warning("The model does not take the manifest's shapes, so they come from the flags and the samples.")
+        recorded = None
     samples = load_samples(specs, asked, recorded.profiles if recorded else (), calibrates=quantizes and not given)
     build = BuildSettings(
         shapes=samples.shapes,
@@ -96,13 +103,13 @@ def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) 
         dynamic_inputs=tuple(spec.name for spec in specs if spec.dims != samples.shapes[spec.name].opt),
         integer_inputs=samples.integer_inputs | (recorded.integer_inputs if recorded else {}),
         shape_inputs=shape_inputs(model, samples.integer_inputs),
-        plugins=tuple(map(str, asked.plugins)),
         **asked.model_dump(include={"tf32", "workspace", "optimization_level", "include_transfers"}),
     )
-    platform = select_platform(asked, build.plugins, manifest.environment if manifest else None)
+    build = with_libraries(build, asked)
+    platform = select_platform(asked, manifest.environment if manifest else None)
     model = runnable_part(model, platform.environment.backend, asked.custom_ops)
     options = with_state_names(with_output_names(asked, model.compared), model)
-    comparer, settings = Comparer(model.compared, options), RuntimeSettings(build, options.custom_ops)
+    comparer, settings = Comparer(model.compared, options), RuntimeSettings(build, options.custom_ops, options.plugins)
     return Inputs(model, samples, comparer, platform, settings, _with_listed_pins(model, options), asked, given)
 
 
@@ -230,6 +237,8 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         progress.stage("Derived samples")
         derived = [*hard, *range_variants(model, samples.search[0], options), *padded_variants(reference)]
         seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)
+        if unseen:
+            require_fitting_task(unseen, seen.comparer, "--validate-data")
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:
                 inner.observe({**variant.sample, **observer.run(variant.sample)})

@@ -27,7 +27,7 @@ from mpsearch.similarity.metrics import (
 from mpsearch.similarity.parts import compare_parts, padded_elements
 from mpsearch.similarity.provenance import Provenance, nearest_alternative
 from mpsearch.similarity.rows import NEAR_TIE, align
-from mpsearch.similarity.task import Task
+from mpsearch.similarity.task import ACCURACY, Task, require_useful_drop
 from mpsearch.system.user_code import function_name
 
 _RELATIVE_L2 = {*AUTOMATIC, "l2"}
@@ -60,9 +60,9 @@ def with_output_names(options: Options, outputs: Sequence[str]) -> Options:
 
 
 def make_goals(outputs: Sequence[str], options: Options) -> Goals:
-    """An output's floor is its own; else the general one, if it has the general metric; else its metric's default.
+    """An output's floor is its own; else the one that the user named; else its metric's default.
 
-    With a task, that default is 0.
+    With a task, that default is 0. A named floor never loosens the default of a metric with another scale.
     """
     options, max_drop = with_output_names(options, outputs), options.max_drop
     for metric in (options.metric, *options.output_metric.values()):
@@ -71,12 +71,15 @@ def make_goals(outputs: Sequence[str], options: Options) -> Goals:
     if max_drop is None and (options.labels or options.task):
         max_drop = DEFAULT_MAX_DROP
 
+    if max_drop is not None and (options.task or ACCURACY) == ACCURACY:
+        require_useful_drop(max_drop, 1.0)
+
     def floor(metric: str) -> float:
-        if (
-            metric == options.metric or {metric, options.metric} <= _RELATIVE_L2
-        ) and options.min_similarity is not None:
-            return options.min_similarity
-        return default_floor(metric) if max_drop is None else 0.0
+        default = default_floor(metric) if max_drop is None else 0.0
+        if options.min_similarity is None:
+            return default
+        same = metric == options.metric or {metric, options.metric} <= _RELATIVE_L2
+        return options.min_similarity if same else max(options.min_similarity, default)
 
     floors = {
         name: options.output_floor.get(name, floor(options.output_metric.get(name, options.metric)))
@@ -91,6 +94,7 @@ def make_goals(outputs: Sequence[str], options: Options) -> Goals:
         min_similarity=floor(options.metric),
         floors=floors,
         max_drop=max_drop,
+        floor_named=options.min_similarity is not None,
     )
 
 

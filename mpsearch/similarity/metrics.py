@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.records.errors import InputError, brief, some
+from mpsearch.records.errors import InputError, some
 from mpsearch.records.formats import Array, Floats, is_float
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Sample
 from mpsearch.similarity.task import copied
-from mpsearch.system.user_code import function_of
+from mpsearch.system.user_code import FAILURES, failure_of, function_of
 
 AUTO = "auto"
 """The default: relative L2 error, taken as suits each output. Where nothing is known of an output, it is `l2`."""
@@ -120,12 +120,12 @@ class UserMetric:
         extras = {"inputs": copied(sample), "name": name}
         try:
             score = float(self._function(reference.copy(), actual.copy(), **{key: extras[key] for key in self._extras}))
-        except Exception as error:
+        except FAILURES as error:
             fix = "It must take (reference, candidate) and return a number." * isinstance(error, TypeError)
             if isinstance(error, KeyError) and "inputs" in self._extras:
                 fix = f"The sample has {some(copied(sample), 12)}."
             raise InputError(
-                f"The metric {self._text} raised {type(error).__name__} on '{name}': {brief(error)}. {fix}".strip()
+                f"The metric {self._text} fails on '{name}': it {failure_of(error)}. {fix}".strip()
             ) from error
         if score > 1 + 1e-6:
             raise InputError(f"The metric {self._text} returned {score:g}. A similarity is at most 1.")

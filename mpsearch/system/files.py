@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -16,6 +17,7 @@ from mpsearch.records.errors import InputError, MpsearchError
 
 STAGING_PREFIX = ".mpsearch-staging-"
 _LOCK, _FILES = "lock", "files"
+_SQLITE = b"SQLite format 3\0"
 _ABANDONED_SECONDS = 3600
 """The age from which a staging folder that never got its lock counts as abandoned."""
 
@@ -39,6 +41,16 @@ def file_digest(*paths: Path) -> str:
             while block := file.read(1 << 22):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def refuse_database(path: Path, fix: str) -> None:
+    """Raises InputError for an SQLite database or its journal, since `--storage` may keep a study under any name."""
+    database = Path(re.sub(r"-(journal|shm|wal)$", "", os.path.realpath(path)))
+    with suppress(OSError):
+        if database.is_file():
+            with database.open("rb") as file:
+                if file.read(len(_SQLITE)) == _SQLITE:
+                    raise InputError(f"Writing {path} would overwrite a database, which may hold a study. {fix}")
 
 
 @contextmanager

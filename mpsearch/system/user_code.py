@@ -1,19 +1,33 @@
 """Users' own functions, which they name as `file.py:function` or give in Python."""
 
+import dis
 import functools
 import hashlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
-from mpsearch.records.errors import InputError, brief, suggestion
+from mpsearch.records.errors import InputError, brief, some, suggestion
 from mpsearch.records.options import GivenFunction
 from mpsearch.system.files import file_digest
+from mpsearch.system.imports import imports_of, own_modules
+
+FAILURES = Exception, SystemExit
+"""What users' code can raise. Its `sys.exit(0)` must not become the exit status of a check."""
+_imported: dict[Path, str] = {}
+"""The hash that each of the user's modules had when a file that imports it was last run."""
+
+
+def failure_of(error: BaseException) -> str:
+    """Returns the end of a sentence about users' code."""
+    if isinstance(error, SystemExit):
+        return f"called sys.exit({error.code!r}). Remove that call, or put it under `if __name__ == '__main__'`"
+    return f"raised {type(error).__name__}: {brief(error)}"
 
 
 def split_reference(text: str) -> tuple[Path, str] | None:
@@ -30,14 +44,24 @@ def load_function(path: Path, name: str) -> Callable[..., Any]:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if (folder := str(path.parent.resolve())) not in sys.path:
         sys.path.append(folder)
+    _forget_if_changed(own_modules(imports_of(path)))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"Importing {path} raised {type(error).__name__}: {brief(error)}") from error
+    except FAILURES as error:
+        raise InputError(f"Importing {path} {failure_of(error)}") from error
     functions: dict[str, Callable[..., Any]] = {key: item for key, item in vars(module).items() if callable(item)}
     if name not in functions:
         raise InputError(f"{path} has no function '{name}'.{suggestion(name, functions)}")
     return functions[name]
+
+
+def _forget_if_changed(modules: Mapping[str, Path]) -> None:
+    """Python keeps a module that it has imported, and a study must not take its old code for its new file."""
+    now = {path: file_digest(path) for path in modules.values()}
+    if any(_imported.get(path, digest) != digest for path, digest in now.items()):
+        for name in modules:
+            sys.modules.pop(name, None)
+    _imported.update(now)
 
 
 def function_name(text: str) -> str | None:
@@ -58,7 +82,7 @@ def function_of(text: str) -> Callable[..., Any]:
 def identify_function(text: str) -> str:
     """A user's function is known by its code, wherever a worker keeps the file. A built-in one is known by its name."""
     if isinstance(text, GivenFunction):
-        digest = hashlib.sha256("\n".join(_essence(text.function, set())).encode()).hexdigest()
+        digest = hashlib.sha256("\n".join(_essence(text.function, set(), set())).encode()).hexdigest()
     elif reference := split_reference(text):
         digest = file_digest(reference[0])
     else:
@@ -66,8 +90,23 @@ def identify_function(text: str) -> str:
     return f"{function_name(text)}, sha256 {digest[:16]}"
 
 
-def _essence(value: Any, seen: set[int]) -> Iterator[str]:
-    """Yields a function's code, with the plain values and the functions of its module that it refers to."""
+def identify_imports(texts: Iterable[str]) -> str | None:
+    """Names the user's own modules that these metrics and tasks import, with a hash of their code."""
+    names: set[str] = set()
+    for text in texts:
+        if isinstance(text, GivenFunction):
+            list(_essence(text.function, set(), names))
+        elif reference := split_reference(text):
+            names.update(imports_of(reference[0]))
+    modules = own_modules(names)
+    return f"{some(modules)}, sha256 {file_digest(*modules.values())[:16]}" if modules else None
+
+
+def _essence(value: Any, seen: set[int], modules: set[str]) -> Iterator[str]:
+    """Yields a function's code, with the plain values and the functions of its module that it refers to.
+
+    The names of the other modules that it uses are added to `modules`.
+    """
     if isinstance(value, str | bytes | int | float | None):
         yield repr(value)
         return
@@ -78,11 +117,17 @@ def _essence(value: Any, seen: set[int]) -> Iterator[str]:
         parts = list(value)
     elif isinstance(value, CodeType):
         parts = [value.co_code, value.co_consts, value.co_names]
+        modules.update(step.argval for step in dis.get_instructions(value) if step.opname == "IMPORT_NAME")
+    elif isinstance(value, ModuleType):
+        modules.add(value.__name__)
     elif isinstance(value, functools.partial):
         parts = [value.func, value.args, *sorted(value.keywords.items())]
     elif code := getattr(value, "__code__", None):
         seen.add(id(value))
-        named = (value.__globals__.get(name) for name in code.co_names)
+        named = [value.__globals__.get(name) for name in code.co_names]
+        used = (value.__globals__.get(name) for name in _global_names(code))
+        homes = {item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", None) for item in used}
+        modules.update(home for home in homes - {value.__module__} if isinstance(home, str))
         parts = [code, value.__defaults__, *(value.__kwdefaults__ or {}).items()]
         parts += [item for item in named if not callable(item) or getattr(item, "__module__", "") == value.__module__]
         for cell in value.__closure__ or ():
@@ -92,4 +137,11 @@ def _essence(value: Any, seen: set[int]) -> Iterator[str]:
         seen.add(id(value))
         parts = [type(value).__call__, *getattr(value, "__dict__", {}).items()]
     for part in parts:
-        yield from _essence(part, seen)
+        yield from _essence(part, seen, modules)
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """Comprehensions and inner functions have their own code."""
+    yield from code.co_names
+    for inner in (item for item in code.co_consts if isinstance(item, CodeType)):
+        yield from _global_names(inner)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -35,12 +36,14 @@ def _parse(text: str) -> sqlalchemy.URL:
     try:
         url = sqlalchemy.make_url(text.replace("postgres://", "postgresql://", 1))
         url.get_dialect()
-        if "@" in (url.host or ""):
+        # Part of a password that is not encoded ends up in what messages show.
+        shown = (url.host, *(url.database, *url.query) * (url.get_backend_name() != "sqlite"))
+        if any(re.search("@|password=", part or "") for part in shown) or "password=" in (url.password or ""):
             raise ValueError
     except (ArgumentError, ValueError):
         raise InputError(
             "--storage is not a database URL. Write postgresql://USER:PASSWORD@HOST/DATABASE, "
-            "with any @ or / in the password percent-encoded."
+            "with any @, / or ? in the password percent-encoded."
         ) from None
     return url.set(drivername="postgresql+psycopg") if url.drivername == "postgresql" else url
 

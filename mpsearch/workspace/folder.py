@@ -12,8 +12,16 @@ from pydantic import ValidationError
 from mpsearch.records.base import Record
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options, names_a_profile
-from mpsearch.records.study import RESCALED, TF32_OFF, Identity, Published
-from mpsearch.system.files import STAGING_PREFIX, file_digest, read_text, staged, write_atomically, writing
+from mpsearch.records.study import CURRENT_METHOD, RESCALED, TF32_OFF, Identity, Published
+from mpsearch.system.files import (
+    STAGING_PREFIX,
+    file_digest,
+    read_text,
+    refuse_database,
+    staged,
+    write_atomically,
+    writing,
+)
 from mpsearch.system.user_code import split_reference
 
 OWN_FOLDER, STUDY = ".mpsearch", "study.db"
@@ -42,6 +50,7 @@ def refuse_overwrite(outputs: Iterable[Path], inputs: Iterable[Path], fix: str =
                 )
         if OWN_FOLDER in target.parent.parts or (target.name == STUDY and target.exists()):
             raise InputError(f"Writing {output} would overwrite part of a study. {fix}")
+        refuse_database(output, fix)
 
 
 def files_read(options: Options) -> Iterator[Path]:
@@ -93,7 +102,9 @@ class OutputFolder:
 
     def engines(self, identity: Identity) -> Path:
         folders = {RESCALED: "rescaled", TF32_OFF: "no-tf32"}
-        return self._engines.joinpath(*(name for mark, name in folders.items() if mark in identity.parts))
+        # An earlier release may have built another engine from the same assignment.
+        root = self._engines / f"method-{CURRENT_METHOD}" if identity.is_current else self._engines
+        return root.joinpath(*(name for mark, name in folders.items() if mark in identity.parts))
 
     def follow(self, identity: Identity) -> None:
         """Makes this the study of a folder that is claimed."""

@@ -4,31 +4,31 @@ from collections.abc import Mapping
 
 from mpsearch.export.manifest import Manifest
 from mpsearch.records.errors import InputError
-from mpsearch.records.manifest import BuildSettings, MetricSettings
-from mpsearch.records.options import Options
+from mpsearch.records.formats import FP16, FP32, QUANTIZED, quantized_among
+from mpsearch.records.manifest import BuildSettings, MetricSettings, Outcome
+from mpsearch.records.measurement import Goals
+from mpsearch.records.options import Options, make_options
 from mpsearch.similarity.comparer import default_floor, same_scale
 from mpsearch.system.user_code import function_name
 
 
+def named_floor(recorded: Goals | Outcome, metric: str) -> float | None:
+    """Returns the floor that the user gave; None if it was the default. Earlier releases did not record which."""
+    default = default_floor(metric) if _max_drop(recorded) is None else 0.0
+    return recorded.min_similarity if recorded.floor_named or recorded.min_similarity != default else None
+
+
+def _max_drop(recorded: Goals | Outcome) -> float | None:
+    return recorded.max_drop if isinstance(recorded, Goals) else recorded.task.max_drop if recorded.task else None
+
+
 def recorded_metric(manifest: Manifest, options: Options) -> Options:
     result = manifest.result
-    return with_recorded_metric(
-        options,
-        result.metric,
-        result.metric_settings,
-        result.min_similarity,
-        result.output_floor,
-        result.task.max_drop if result.task else None,
-    )
+    return with_recorded_metric(options, result.metric, result.metric_settings, result, result.output_floor)
 
 
 def with_recorded_metric(
-    options: Options,
-    metric: str,
-    settings: MetricSettings,
-    floor: float,
-    output_floor: Mapping[str, float],
-    max_drop: float | None,
+    options: Options, metric: str, settings: MetricSettings, goals: Goals | Outcome, output_floor: Mapping[str, float]
 ) -> Options:
     """A recorded floor holds only for its own metric. A record alone never makes mpsearch run a Python file."""
     given = options.model_fields_set
@@ -47,9 +47,10 @@ def with_recorded_metric(
         for name, value in output_floor.items()
         if same_scale(settings.output_metric.get(name, metric), metrics.get(name, general))
     }
+    other_floor = None if _max_drop(goals) is None else default_floor(general)
     recorded = settings.model_dump() | {
-        "min_similarity": floor if same_scale(metric, general) else default_floor(general),
-        "max_drop": max_drop,
+        "min_similarity": named_floor(goals, metric) if same_scale(metric, general) else other_floor,
+        "max_drop": _max_drop(goals),
     }
     update = {key: value for key, value in recorded.items() if key not in given}
     return options.model_copy(
@@ -59,5 +60,27 @@ def with_recorded_metric(
 
 def with_recorded_build(options: Options, build: BuildSettings) -> Options:
     """`options` with the recorded builder settings, where the user gives none."""
-    recorded = build.model_dump(include={"tf32", "workspace", "optimization_level", "plugins", "include_transfers"})
-    return Options(**recorded | {name: getattr(options, name) for name in options.model_fields_set})
+    recorded = build.model_dump(include={"tf32", "workspace", "optimization_level", "include_transfers"})
+    return _with_defaults(options, recorded)
+
+
+def with_recorded_search(options: Options, manifest: Manifest) -> Options:
+    """Returns the options with the goals, the metrics and the builder settings of an earlier search as defaults."""
+    result, given = manifest.result, options.model_fields_set
+    recorded: dict[str, object] = {"headroom": result.headroom, "fp16_io": manifest.build.fp16_io}
+    # A flag also overrules the recorded goals that cannot stand beside it.
+    if options.objective == "qps":
+        recorded["target_qps"] = result.target_qps
+    if not options.target_qps and not quantized_among(options.precisions):
+        recorded["objective"] = result.objective
+    if "precisions" in given and FP16 not in options.precisions:
+        del recorded["fp16_io"]
+    formats = set(result.format_shares) - set(QUANTIZED if options.objective != "qps" else ())
+    recorded["precisions"] = (FP32, *(formats or [FP16]))
+    return with_recorded_build(_with_defaults(recorded_metric(manifest, options), recorded), manifest.build)
+
+
+def _with_defaults(options: Options, recorded: Mapping[str, object]) -> Options:
+    """A recorded value that is the default anyway does not count as named. TF32 may then still be turned off."""
+    others = {key: value for key, value in recorded.items() if value != Options.model_fields[key].default}
+    return make_options(others | {name: getattr(options, name) for name in options.model_fields_set})

@@ -123,6 +123,7 @@ class StudyResults:
                 validation.scores if validation else None,
             ),
             min_similarity=goals.min_similarity,
+            floor_named=goals.floor_named,
             output_floor=self.request.output_floor,
             headroom=description.headroom,
             target_qps=goals.target_qps,
@@ -188,9 +189,10 @@ class StudyResults:
     def verdict(self, choice: Choice, manifest: Manifest, notes: Sequence[str] = ()) -> list[str]:
         """Returns the headline, what else was checked, what was left out, and what was not checked."""
         goals, rejected = self.request.goals, bool(self.failed_validation(choice))
+        identity = self.study.description.identity
         warnings = [
             *manifest.result.warnings,
-            *[verdict.EARLIER_RELEASE] * (not self.study.description.identity.is_current),
+            *[verdict.FIRST_RELEASE if identity.is_first else verdict.EARLIER_RELEASE] * (not identity.is_current),
         ]
         return [
             verdict.headline(manifest, choice, self.points, goals, rejected=rejected),
@@ -215,7 +217,7 @@ class StudyResults:
 
     def _convolution_warnings(self, point: Point) -> list[str]:
         description, worst = self.study.description, self.checks.worst_cases.get(point.trial)
-        emulated = description.identity.is_current and description.environment.similarity_source == "emulated"
+        emulated = not description.identity.is_first and description.environment.similarity_source == "emulated"
         count = self.model.fixed_accumulators(point.assignment)
         if not emulated or not count or (worst is not None and worst >= self.request.goals.usual_floor):
             return []

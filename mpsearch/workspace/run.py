@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mpsearch.analysis.buildcheck import open_build_check
-from mpsearch.export.command import optimize_command, select_command
+from mpsearch.export.command import flags, optimize_command, select_command
 from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
 from mpsearch.records.manifest import Scale
@@ -100,7 +100,7 @@ class Workspace:
         self._request = Request(
             goals=setup.problem.goals,
             output_floor=options.output_floor,
-            model_path=str((model.path if options.simplify else self._path).resolve()),
+            model_path=str(_lasting_path(model.path if options.simplify else self._path, len(model.files) > 1)),
             command=optimize_command(
                 self._path, setup.inputs.asked.model_copy(update={"out": folder.path}), self._storage
             ),
@@ -160,8 +160,13 @@ class Workspace:
                 if advises and problem.move.quantizes and (findings := study.findings(target)):
                     notes += advice_on_floor(setup, problem, findings, deadline)
             self.folder.follow(study.description.identity)
-            select = select_command(self.folder.path, self._storage, None, None)
+            select = [*select_command(self.folder.path, self._storage, None, None), *flags(inputs.options, ["plugins"])]
             return publish(winner, final.model_copy(update={"notes": tuple(notes)}), self.folder, self.folder, select)
+
+
+def _lasting_path(path: Path, has_data_files: bool) -> Path:
+    """A model's data files lie beside the path that was given, even if that is a link to a file elsewhere."""
+    return path.parent.resolve() / path.name if has_data_files else path.resolve()
 
 
 @contextmanager

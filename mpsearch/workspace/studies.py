@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from hashlib import sha256
@@ -24,6 +23,7 @@ from mpsearch.records.study import (
     CURRENT_METHOD,
     ESTIMATES,
     EXTRAS,
+    IMPORTED_CODE,
     LIBRARY_CODE,
     METHOD,
     RESCALED,
@@ -37,7 +37,8 @@ from mpsearch.search.choice import pareto_front
 from mpsearch.search.setup import Inputs, Setup
 from mpsearch.similarity.task import ACCURACY
 from mpsearch.system.files import file_digest
-from mpsearch.system.user_code import identify_function
+from mpsearch.system.libraries import find_library
+from mpsearch.system.user_code import identify_function, identify_imports
 from mpsearch.workspace.database import Database, holds_mpsearch_study
 from mpsearch.workspace.folder import OutputFolder
 from mpsearch.workspace.store import StoredStudy, find_studies
@@ -84,26 +85,24 @@ def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
             parts[name] = json.dumps(sorted(set(value)) if isinstance(value, tuple) else value, sort_keys=True)
     if libraries := sorted((*options.plugins, *options.custom_ops), key=lambda path: path.name):
         parts["libraries"] = ", ".join(path.name for path in libraries)
-        parts[LIBRARY_CODE] = f"sha256 {file_digest(*filter(None, map(_find_library, libraries)))[:16]}"
+        parts[LIBRARY_CODE] = f"sha256 {file_digest(*filter(None, map(find_library, libraries)))[:16]}"
     return Identity(parts=parts)
-
-
-def _find_library(path: Path) -> Path | None:
-    """A bare name may be left to the loader's search path."""
-    folders = ("", *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    return next((found for folder in folders if (found := Path(folder, path)).is_file()), None)
 
 
 def _metric_parts(options: Options) -> dict[str, str]:
     named = {"metric": options.metric, "task": options.task}
     named |= {f"metric of {name}": metric for name, metric in options.output_metric.items()}
-    return {key: identify_function(text) for key, text in named.items() if text and text != ACCURACY}
+    texts = {key: text for key, text in named.items() if text and text != ACCURACY}
+    imported = identify_imports(texts.values())
+    return {key: identify_function(text) for key, text in texts.items()} | (
+        {IMPORTED_CODE: imported} if imported else {}
+    )
 
 
 def require_same_metrics(identity: Identity, options: Options) -> None:
     """Raises InputError if the options' metrics are not those of the study."""
     for key, text in _metric_parts(options).items():
-        if identity.parts.get(key) != text:
+        if identity.parts.get(key) != text and (key != IMPORTED_CODE or identity.is_current):
             raise InputError(
                 f"The study's {key} is {identity.parts.get(key, 'the default')}, not {text}. Name that one."
             )
@@ -130,8 +129,7 @@ def open_study(folder: OutputFolder, storage: str | None) -> Iterator[StoredStud
         identities = [ledger.identity] if ledger else [item.identity for item in studies.values()]
         if not ledger and (author := author_of(folder, database)):
             identities = [author.description.identity]
-        earlier = [identity.predecessor() for identity in identities if identity.is_current]
-        earlier += [item for identity in identities for item in identity.kin()[identity.kin().index(identity) + 1 :]]
+        earlier = [item for identity in identities for item in identity.kin()[identity.kin().index(identity) + 1 :]]
         latest = [identity for identity in identities if identity not in earlier]
         stores = (_study_of(database, studies, identity) for identity in (*latest, *earlier))
         if len(latest) != 1 or (store := next(filter(None, stores), None)) is None:
@@ -140,10 +138,10 @@ def open_study(folder: OutputFolder, storage: str | None) -> Iterator[StoredStud
 
 
 def author_of(folder: OutputFolder, database: Database) -> StoredStudy | None:
-    """Returns the current study that wrote the folder's results, which only the hidden ledger says otherwise."""
+    """Returns the study that wrote the folder's results, which only the hidden ledger says otherwise."""
     studies = (StoredStudy(database, name, item) for name, item in find_studies(database).items())
     return next(
-        (item for item in studies if item.description.identity.is_current and folder.holds(item.published())), None
+        (item for item in studies if not item.description.identity.is_first and folder.holds(item.published())), None
     )
 
 
@@ -154,10 +152,9 @@ def _study_of(database: Database, studies: Mapping[str, Description], identity: 
 
 
 def _related(database: Database, identity: Identity) -> Iterator[StoredStudy]:
-    """Yields the studies of this run: its kin, and that of an earlier release."""
+    """Yields the studies of this run: its kin, those of earlier releases included."""
     studies = find_studies(database)
-    identities = *identity.kin(), identity.predecessor()
-    return filter(None, (_study_of(database, studies, item) for item in identities))
+    return filter(None, (_study_of(database, studies, item) for item in identity.kin()))
 
 
 def _of_same_model(database: Database, identity: Identity) -> Iterator[StoredStudy]:
@@ -204,9 +201,9 @@ def earlier_fronts(database: Database, identity: Identity) -> Iterator[tuple[Ass
 
 def default_folder(model: Path, identity: Identity) -> Path:
     """Named after the identity; but a folder that an earlier release made for this run is used again."""
-    own, earlier = (Path("studies", f"{model.stem}-{item.name}") for item in (identity, identity.predecessor()))
-    ledger = None if own.exists() else OutputFolder(earlier).ledger()
-    return earlier if ledger and ledger.identity.marked() in (identity, identity.predecessor()) else own
+    own, *earlier = (Path("studies", f"{model.stem}-{item.name}") for item in (identity, *identity.predecessors()))
+    ledgers = ((path, OutputFolder(path).ledger()) for path in earlier if not own.exists())
+    return next((path for path, ledger in ledgers if ledger and ledger.identity in identity.kin()), own)
 
 
 def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Description:
@@ -243,6 +240,7 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
             multiply_adds=problem.work.multiply_adds, activations=problem.work.activations, peaks=np.array(peaks)
         ),
         output_kinds=setup.comparer.kinds,
+        drop_when_broken=setup.comparer.task.drop_when_broken if setup.comparer.task else None,
         variants=tuple(setup.reference.labels.values()),
         warnings=(*random, *setup.warnings),
         missing_texts=missing_texts(inputs.model, setup.reference, inputs.samples.identity.calibration),

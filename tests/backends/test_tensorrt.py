@@ -1,6 +1,7 @@
 """Parsing and building for real, with TensorRT-RTX, which needs no GPU."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -47,7 +48,7 @@ def test_a_parser_error_names_the_node(rtx, tmp_path):
     with pytest.raises(CandidateError, match=r"node 'mine' \(Odd\)"):
         runtime().build(tmp_path)
     with pytest.raises(InputError, match=r"cannot load gone\.so"):
-        runtime(plugins=["gone.so"])
+        TensorRtRuntime(RuntimeSettings(BuildSettings(shapes={}), plugins=(Path("gone.so"),)))
 
 
 def test_features_tell_the_versions_apart():

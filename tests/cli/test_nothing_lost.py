@@ -16,6 +16,7 @@ import optuna
 import optuna_dashboard
 import pytest
 
+import mpsearch
 from mpsearch.data.random import random_samples
 from mpsearch.data.samples import read_samples
 from mpsearch.records.signature import InputSpec
@@ -185,3 +186,56 @@ main()"""
     done = python(["-c", code], "--help")
     assert (done.returncode, done.stderr) == (130, "Error: Interrupted.\n")
     assert 'mpsearch = "mpsearch.__main__:main"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_a_study_is_not_overwritten_whatever_its_file_is_called(study, cli):
+    cli(*SEARCH, "--out=shared", "--storage=sqlite:///s.db")
+    before = contents()
+    for command in (("apply", "out/manifest.json", "m.onnx", "-o"), (*SEARCH, "--log")):
+        for path in ("s.db", "s.db-journal"):
+            assert "would overwrite a database" in cli(*command, path, status=2).stderr
+    with pytest.raises(mpsearch.InputError, match="would overwrite a database"):
+        mpsearch.Manifest.load("out/manifest.json").save("s.db")
+    assert contents() == before
+
+
+URL = "postgresql://me:hunter2@127.0.0.1/search"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (*SEARCH, "--storage=postgresql://me:p@ss/hunter2@127.0.0.1/search"),
+        (*SEARCH, "--storage=postgresql://me:p@ss?hunter2@127.0.0.1/search"),
+        (*SEARCH, "--storage=postgresql:///me:hunter2@127.0.0.1/search"),
+        (*SEARCH, "--storage=postgresql://127.0.0.1/search&password=hunter2"),
+        (*SEARCH, "--storage=postgresql://127.0.0.1:1/search?password=a@hunter2"),
+        (*SEARCH, f"--out={URL}"),
+        (*SEARCH, f"--config={URL}"),
+        (*SEARCH, f"--trials={URL}"),
+        (*SEARCH, "--config=list.toml"),
+        (*SEARCH, "--config=table.toml"),
+        ("select", URL),
+        ("select", "out", URL),
+        ("dashboard", URL.replace("//", "/")),
+    ],
+    ids=lambda words: words[-1],
+)
+def test_no_error_shows_a_password(words, study, cli, monkeypatch):
+    monkeypatch.setattr("mpsearch.jobs.dashboard._GRACE_SECONDS", 0)
+    Path("list.toml").write_text(f'storage = ["{URL}"]')
+    Path("table.toml").write_text('storage = {user = "me", secret = "hunter2"}')
+    assert "hunter2" not in cli(*words, status=2).output
+    assert not list(Path().glob("postgresql*"))
+
+
+def test_select_finds_the_weights_of_a_model_in_a_cache_of_links(study, cli, monkeypatch):
+    for folder in ("blobs", "snapshot"):
+        Path(folder).mkdir()
+    for name, blob in (("m.onnx", "1f"), ("weights.bin", "2e")):
+        Path(name).rename(f"blobs/{blob}")
+        Path("snapshot", name).symlink_to(f"../blobs/{blob}")
+    cli("optimize", "snapshot/m.onnx", *SEARCH[2:], "--out=linked")
+    monkeypatch.chdir("data")
+    cli("select", "../linked", "--out=again")
+    assert Path("again/mixed.onnx").read_bytes() == Path("../linked/mixed.onnx").read_bytes()

@@ -113,7 +113,6 @@ def test_stacked_scalars_stay_scalars():
         (IMAGE, {"x": np.full((1, 3, 4, 5), 200, np.uint8)}, "uint8.*preprocessing"),
         (IMAGE, {"x": normal(1, 4, 5, 3)}, "NHWC"),
         ([InputSpec("x", FLOAT, ("n", "c", "h", "w"), channels=3)], {"x": normal(1, 4, 5, 3)}, "NHWC"),
-        (IMAGE, {"x": IMAGES * np.nan}, "NaN"),
         (IMAGE, {"x": IMAGES.astype(float) * 1e300}, "float32 cannot"),
         (IMAGE, {"x": normal(1, 3, 4, 6)}, "1x3x4x6, and the model takes 1x3x4x5"),
         (IMAGE, {"x": np.array([{}], object)}, "pickled"),

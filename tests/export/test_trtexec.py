@@ -49,8 +49,8 @@ def test_every_layer_of_an_expanded_node_is_pinned_or_named(manifest, rtx, cli):
 def test_plugin_libraries_get_the_flag_that_loads_them(manifest):
     Path("old.so").write_bytes(b"\x7fELF\0initLibNvInferPlugins\0")
     Path("new.so").write_bytes(b"\x7fELF\0getCreators\0")
-    edited = with_build(manifest, plugins=("old.so", "new.so", "gone.so"))
-    strong = trtexec.strongly_typed(edited, "m")
+    plugins = list(map(Path, ("old.so", "new.so", "gone.so")))
+    strong = trtexec.strongly_typed(manifest, "m", plugins)
     assert strong.words[-3:] == ["--staticPlugins=old.so", "--dynamicPlugins=new.so", "--staticPlugins=gone.so"]
     assert "gone.so cannot be read" in strong.cautions[0]
-    assert trtexec.weakly_typed(edited, "m").words[-3:-1] == ["--plugins=old.so", "--dynamicPlugins=new.so"]
+    assert trtexec.weakly_typed(manifest, "m", plugins).words[-3:-1] == ["--plugins=old.so", "--dynamicPlugins=new.so"]

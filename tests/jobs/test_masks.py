@@ -34,8 +34,9 @@ def search(table, **options):
 
 
 def with_scores_near(score):
-    """The pad token's own scores are 0."""
-    return np.vstack([np.zeros((1, 8), "f"), np.float32(-score / 8) ** 0.5 + normal(49, 8) / 20])
+    """The pad token's own scores are 0. The signs change no score, and keep a common offset out of the output."""
+    signs = np.float32([1, -1] * 4)
+    return np.vstack([np.zeros((1, 8), "f"), np.float32(-score / 8) ** 0.5 + normal(49, 8) / 20]) * signs
 
 
 def precision_of_mask(result):

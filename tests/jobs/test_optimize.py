@@ -76,7 +76,7 @@ def test_separate_faults_get_their_own_reasons():
         [a] p = MatMul(x, w) [grow] q = Mul(p, big) [again] r = Mul(q, big) [shrink] s = Div(r, huge)
         [b] t = MatMul(s, w) [c] u = MatMul(t, w) [offset] v = Add(u, far) [sine] z = Sin(v) [d] y = MatMul(z, w) }"""
     numbers = {"big": np.float32(1000), "huge": np.float32(1e6), "far": np.float32(5000)}
-    result = mpsearch.optimize(save(parse(text, w=normal(64, 64) / 8, **numbers)), **SHARE)
+    result = mpsearch.optimize(save(parse(text, w=normal(64, 64) / 8, **numbers)), **SHARE, input_range="x:[-2,2]")
     kinds = {name: reason.partition(":")[0] for name, reason in fp32_layers(result).items()}
     assert kinds == {"again": "overflow", "shrink": "overflow", "offset": "rounding", "sine": "rounding"}
 
@@ -96,7 +96,7 @@ def test_a_fault_inside_a_body_inside_a_function():
             [if] q = If(yes) <else_branch = e () => (float[64] o) { [other] o = Neg(p) },
               then_branch = t () => (float[64] r) {
                 [scale] m = Mul(p, k) [square] s = Mul(m, m) [root] r = Sqrt(s) }> }"""
-    result = mpsearch.optimize(save(text), **SHARE)
+    result = mpsearch.optimize(save(text), **SHARE, input_range="x:[-2,2]")
     assert {"call/square", "call/root"} <= set(fp32_layers(result)) and "call/scale" not in fp32_layers(result)
     assert result.manifest.result.similarity > 0.999
 

@@ -207,6 +207,7 @@ def test_a_study_with_scales_opens_selects_and_resumes(cli):
     cli("select", "out", "--model", "stored/model.onnx")
     cli("apply", "stored/manifest.json", "stored/model.onnx", "-o", "applied.onnx")
     assert len({Path(name).read_bytes() for name in ("out/mixed.onnx", "applied.onnx", "stored/mixed.onnx")}) == 1
+    assert "An earlier release scored them" in cli("optimize", "--config", "stored/study.toml", "--out", "out").stderr
     assert "Resuming" in cli("optimize", "--config", "stored/study.toml", "--out", "out").stderr
     resumed, stored = (mpsearch.Manifest.load(Path(folder, "manifest.json")) for folder in ("out", "stored"))
     assert resumed.scales == stored.scales and any(item.smoothing for item in stored.scales)

@@ -63,7 +63,7 @@ def test_the_drop_is_a_goal_of_every_command(cli):
     assert result.manifest.result.task.validation <= 0.01
     assert "By accuracy" in cli("verify", "out/manifest.json", "model.onnx", "--data=data", "--backend=emulate").stdout
     cli("debug", "model.onnx", "--data=data", "--backend=emulate", "--labels=label", status=3)
-    assert not fp32_layers(mpsearch.select("out", max_drop=0.9, out="loose"))
+    assert not fp32_layers(mpsearch.select("out", max_drop=0.5, out="loose"))
     loose = "loose/manifest.json", "model.onnx"
     assert "falls from 0.9" in mpsearch.verify(*loose, data="data", backend="emulate", max_drop=0.01).missed[0]
     assert "a drop of at most 0.01 in accuracy" in Path("out/report.html").read_text()
@@ -120,7 +120,7 @@ def test_one_score_stands_for_two_classes(last, shape, cli):
 
 def test_few_labels_get_a_warning():
     model = classifier(0)
-    data = [{"x": normal(10, 16), "label": np.eye(4)[np.arange(10) % 4]}]
+    data = [{"x": normal(10, 16), "label": np.eye(4)[(normal(10, 16) @ normal(16, 4)).argmax(1)]}]
     assert "10 labels are too few" in mpsearch.optimize(model, **SETTINGS | {"data": data}, labels="label").verdict
 
 

@@ -53,7 +53,7 @@ def test_webgpu_gets_the_accumulator_that_its_own_kernels_need(webgpu):
     text = """g (float[4,16] x) => (float[4,16] y) {
         [up] a = MatMul(x, u) b = Abs(a) c = Sqrt(b) d = Tanh(c) [long] e = MatMul(d, down) y = Neg(e) }"""
     path = save(parse(text, u=normal(16, 4096) / 4, down=abs(normal(4096, 16)) / 512))
-    settings = {"objective": "fp16-share", "min_similarity": 0.995, "trials": 4}
+    settings = {"objective": "fp16-share", "metric": "l2", "min_similarity": 0.995, "trials": 4}
     assert mpsearch.optimize(path, backend="emulate", **settings).manifest.format_version == 1
     manifest = mpsearch.optimize(path, backend="webgpu", **settings).manifest
     assert manifest.result.all_fp16.similarity < 0.995 <= manifest.result.similarity
@@ -66,7 +66,7 @@ def test_killing_the_webgpu_child_costs_no_trial(webgpu, case):
     given = case("layernorm_overflow")
     arguments = *given.arguments, "--backend=webgpu", "--objective=fp16-share", "--trials=5", "--out=out"
     with started("optimize", *arguments) as process:
-        wait_until(lambda: "Trials..." in process.read() and list(Path("out/.mpsearch/engines").glob("*/model.onnx")))
+        wait_until(lambda: "Trials..." in process.read() and list(Path("out/.mpsearch/engines").rglob("model.onnx")))
         (child,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         os.kill(int(child), signal.SIGKILL)
         assert process.wait(200) == 0, process.read()

@@ -22,6 +22,8 @@ TENSORRT_PARSER = "mpsearch.backends.tensorrt.parser:TensorRtParser"
 class RuntimeSettings:
     build: BuildSettings
     custom_ops: tuple[Path, ...] = ()
+    plugins: tuple[Path, ...] = ()
+    """Like `custom_ops`, these come from the options, and never from a record."""
     timing_cache: Path | None = None
     capability: str | None = None
     """The compute capability of the card that an engine is meant for, if that may not be this machine's."""

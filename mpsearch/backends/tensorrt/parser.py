@@ -55,7 +55,7 @@ class TensorRtParser:
         self.settings, self.trt = settings, import_tensorrt(self.packages)
         self.logger = _logger(self.trt)
         self.is_rtx = hasattr(self.trt.IBuilderConfig, "set_compute_capability")
-        self._plugins = [self._load_plugin(path) for path in settings.build.plugins]
+        self._plugins = [self._load_plugin(str(path)) for path in settings.plugins]
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
     def version(self) -> str:
