@@ -14,7 +14,7 @@ import mpsearch
 from mpsearch.cli.main import app
 from tests.processes import ROOT
 
-DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_public_api():

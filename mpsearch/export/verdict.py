@@ -139,7 +139,7 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
         yield task_in_words(result.task, result.similarity_source)
     if state := result.metric_settings.feed_back:
         steps = result.metric_settings.steps or DEFAULT_STEPS
-        yield f"Similarity is taken after {steps:,} calls, with {some(state, 3)} fed back."
+        yield f"Similarity is that of the worst of {steps:,} calls, with {some(state, 3)} fed back."
     if ends := manifest.build.fp16_io:
         yield f"These inputs and outputs are FP16, in the baselines too: {some(ends, 4)}."
     if manifest.exponents:

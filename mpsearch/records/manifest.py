@@ -154,7 +154,7 @@ class MetricSettings(Record):
     output_metric: dict[str, str] = {}
     ignore_output: tuple[str, ...] = ()
     feed_back: dict[str, str] = Field({}, description="The input that each of these outputs is on the next call.")
-    steps: int | None = Field(None, description="After how many calls similarity is taken; null is the default.")
+    steps: int | None = Field(None, description="Over how many calls similarity is taken; null is the default.")
     labels: str | None = None
     task: str | None = None
 

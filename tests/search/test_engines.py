@@ -100,7 +100,7 @@ def test_a_target_gets_the_most_similar_point_that_reaches_it(stand_in, case, cl
     outcome, front = result.manifest.result, result.front
     assert outcome.target_status == "met" and outcome.qps_interval[0] >= 110 and outcome.qps < front["qps"].max()
     assert len(builds(log)) == len({build["model"] for build in builds(log)}) == len(result.trials) <= 30
-    assert len(list(Path("out/.mpsearch/engines").iterdir())) < len(result.trials)
+    assert 0 < len(list(Path("out/.mpsearch/engines").glob("*/*"))) < len(result.trials)
     fingerprint = json.loads(Path("out/model.engine.fingerprint.json").read_text())
     assert fingerprint["engine_sha256"] in {build["model"] for build in builds(log)}
     assert json.loads(Path("out/engine_layers.json").read_text())["Layers"]
