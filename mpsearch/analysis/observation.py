@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
+from mpsearch.analysis.blindness import require_judgeable
 from mpsearch.analysis.caveats import caveats
 from mpsearch.analysis.corners import Corners
 from mpsearch.analysis.outputs import read_outputs
@@ -25,7 +24,6 @@ from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import ShapeProfile, Variant, annotated, extras_of
 from mpsearch.similarity import Comparer
 from mpsearch.similarity.metrics import UNPADDED
-from mpsearch.similarity.task import require_useful_drop
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +73,7 @@ class Observer:
     ) -> Observation:
         """Adds `also` and the profiles' corners. Outputs that have no current kind are read."""
         model = self.model
-        require_fitting_task(reference, comparer, "--data")
+        require_judgeable(reference, comparer)
         warnings = [*coverage_warnings(reference, comparer.metrics), *caveats(model, reference, comparer)]
         for variant in also:
             try:
@@ -114,19 +112,6 @@ def open_observer(model: Model, platform: Platform, settings: RuntimeSettings) -
             raise InputError(f"{refusal} The {platform.environment.backend} backend cannot either: {error}") from None
         log.warning("ONNX Runtime cannot run this model on the CPU, so the FP32 engine is the reference.")
         yield Observer(model, engine.run, False, settings.custom_ops)
-
-
-def require_fitting_task(reference: Reference, comparer: Comparer, flag: str) -> None:
-    """Refuses labels and limits that a broken model would pass on the samples of this flag, if no floor stops it."""
-    if (task := comparer.task) is None:
-        return
-    try:
-        with np.errstate(all="ignore"):
-            task.fit(reference.samples[: reference.given], reference.outputs[: reference.given])
-        if not any(comparer.goals.floors.values()):
-            require_useful_drop(comparer.goals.max_drop or 0, task.drop_when_broken)
-    except InputError as error:
-        raise InputError(f"On {flag}: {error}") from error.__cause__
 
 
 def _without_positions(comparer: Comparer) -> Iterator[str]:

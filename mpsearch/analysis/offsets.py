@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpsearch.analysis.parts import SCALE_RATIO
 from mpsearch.model.endings import CHOICES
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
 from mpsearch.records.formats import Array
 from mpsearch.records.manifest import Part
 from mpsearch.records.signature import Outputs
-from mpsearch.similarity.parts import signal_of
+from mpsearch.similarity.parts import LEAST_OFFSET, signal_of
 
-_WITH_REASON, _WITHOUT_REASON = 2.0, 8.0
+_WITH_REASON, _WITHOUT_REASON = LEAST_OFFSET, SCALE_RATIO
 """An offset counts if it makes a part this many times larger, with and without a reason in the graph."""
+_LEAST_CLASSES = 1000
+"""A product with this many features scores classes or tokens for a Softmax. One with fewer may be a forecast."""
 _LEAST_POSITIONS = 16
 """Fewer values than this may be alike by chance, unless the graph gives a reason."""
 _READOUTS = ("Einsum", "Gemm", "LogSoftmax", "MatMul")
@@ -29,6 +32,7 @@ class SharedAxes(NamedTuple):
 
     axes: tuple[int, ...]
     least_ratio: float
+    classes: bool = False
 
 
 def shared_axes(
@@ -49,7 +53,8 @@ def shared_axes(
         if node and node.op_type in _READOUTS:
             axis = _from_end(node.attribute("axis", -1), tensors[name].ndim)
             is_row = axis in axes and tensors[name].shape[axis] > 1
-            found.add(SharedAxes((axes[axis],), ratio) if is_row else whole)
+            classes = is_row and linear and tensors[name].shape[axis] >= _LEAST_CLASSES
+            found.add(SharedAxes((axes[axis],), ratio, classes) if is_row else whole)
         elif node and "Conv" in node.op_type:
             found.add(whole)
         elif node and node.op_type in _PICKS:
@@ -111,7 +116,10 @@ def without_offset(
     # A few positions that make a part are alike by chance, or were picked for their like size.
     is_long = len(part.spans) == 1 and part.spans[0][1] - part.spans[0][0] >= _LEAST_POSITIONS
     usable = (item for item in shared if is_long or part.axis not in item.axes)
-    centred = {found.model_copy(update={"centred": item.axes}): item.least_ratio for item in usable}
+    centred = {
+        found.model_copy(update={"centred": item.axes, "classes": item.classes and not found.level}): item.least_ratio
+        for item in usable
+    }
     excess = {item: np.median(ratios(item)) / least for item, least in centred.items()}
     if max(excess.values(), default=0) >= 1:
         found = max(excess, key=excess.__getitem__)

@@ -1,6 +1,5 @@
 """The reference: true FP32 outputs for every sample, and how large each tensor gets."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,7 +33,6 @@ _MOST_KEPT_BYTES = 1 << 28
 """Loops whose outputs take more room are run again beside each candidate."""
 _ARRAY_BYTES = 512
 """About what Python needs to keep an array, beside its values."""
-log = logging.getLogger(__name__)
 
 
 class NoCpuReferenceError(InputError):
@@ -227,7 +225,6 @@ def make_reference(
         del tensors
         progress.advance()
     _check_repeatable(model, run, reference)
-    _check_finite(reference)
     if loops:
         # The last call of a loop may have other shapes than its first.
         reference = replace(reference, padding=Padding(specs, recorded[: reference.given]))
@@ -292,11 +289,6 @@ def with_variant(model: Model, reference: Reference, variant: Variant, run: Run,
     return replace(grown, peaks=reference.peaks) if variant.kind in ("empty row", "shifted") else grown
 
 
-def _has_no_number(arrays: Sequence[np.ndarray]) -> bool:
-    floats = [array for array in arrays if is_float(array.dtype) and array.size]
-    return bool(floats) and not any(np.isfinite(array).any() for array in floats)
-
-
 def _has_nan_or_inf(values: np.ndarray) -> bool:
     return is_float(values.dtype) and not np.isfinite(values).all()
 
@@ -347,23 +339,3 @@ def is_same(first: np.ndarray, second: np.ndarray) -> bool:
     if first.shape != second.shape or not is_float(first.dtype):
         return np.array_equal(first, second)
     return np.allclose(first, second, rtol=0, atol=1e-5 * peak(first), equal_nan=True)
-
-
-def _check_finite(reference: Reference) -> None:
-    for index, (sample, outputs) in enumerate(zip(reference.samples, reference.outputs, strict=True)):
-        gaps = [name for name, array in sample.items() if is_float(array.dtype) and np.isnan(array).any()]
-        if gaps and (lost := [name for name, array in outputs.items() if _has_no_number([array])]):
-            raise InputError(
-                f"'{gaps[0]}' of {reference.name(index)} holds NaN, which the model does not mask: its FP32 output "
-                f"'{lost[0]}' has no finite value. Remove or mend that sample."
-            )
-    for name in reference.outputs[0]:
-        arrays = [outputs[name] for outputs in reference.outputs if is_float(outputs[name].dtype)]
-        has_nan = any(np.isnan(array).any() for array in arrays)
-        if _has_no_number(arrays):
-            raise InputError(
-                f"The FP32 output '{name}' is {'NaN' if has_nan else 'infinite'} on every sample, so there is nothing "
-                "to compare with. Give inputs that the model can take (--data, --input-range)."
-            )
-        if has_nan:
-            log.warning("The FP32 output '%s' holds NaN on some samples; those elements are not compared.", name)

@@ -6,9 +6,10 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from mpsearch.analysis.blindness import require_judgeable
 from mpsearch.analysis.buildcheck import open_build_check
 from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.observation import open_observer, require_fitting_task
+from mpsearch.analysis.observation import open_observer
 from mpsearch.analysis.reference import validation_reference
 from mpsearch.analysis.scoring import final_run, usable_for_validation
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
@@ -120,7 +121,7 @@ class _Validator:
             return FinalRun(warnings=self._warnings)
         with open_observer(model, self._platform, settings) as observer:
             unseen = validation_reference(model, observer.run, self._samples, progress, self._feedback)
-        require_fitting_task(unseen, self._comparer, "--validate-data")
+        require_judgeable(unseen, self._comparer, validates=True)
         kept = {assignment: engine} if engine.exists() else {}
         with temporary_backend(model, self._platform, settings, kept) as backend:
             final = final_run(lambda: backend.build(assignment), None, unseen, self._comparer, self._options)

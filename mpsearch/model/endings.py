@@ -56,7 +56,7 @@ class Endings:
         pending = [name for name in model.compared if name in self.learned and model.is_float(name)]
         for name in pending:
             if name not in links:
-                links[name] = self._learned_operands(model.writer[name])
+                links[name] = self._learned_operands(name)
                 pending += links[name]
         for output in (name for name in model.compared if name in links):
             writers = ((name, model.writer[name]) for name in reachable([output], links))
@@ -87,9 +87,10 @@ class Endings:
         nodes = sorted({writer[name] for name in names if links[name]}, key=lambda node: node.position)
         return Ending(tuple(sorted(name for name in names if not links[name])), tuple(nodes), tuple(outputs))
 
-    def _learned_operands(self, node: Node) -> list[str]:
-        """Returns the operands whose level the node passes on; none if the search for a level ends here."""
-        floats = [name for name in self._sources[node.writes[0]] if self._model.is_float(name)]
+    def _learned_operands(self, result: str) -> list[str]:
+        """Returns the operands whose level a tensor's writer passes on; none if the search for a level ends here."""
+        node = self._model.writer[result]
+        floats = [name for name in self._sources[result] if self._model.is_float(name)]
         learned = [name for name in floats if name in self.learned]
         if is_standard(node.proto, *MOVES_DATA):
             return [node.reads[0]] * (learned == [node.reads[0]])
@@ -105,7 +106,7 @@ class Endings:
         """A choice that picks among computed values or among vectors goes on into floats, where a flip does harm."""
         if is_standard(node.proto, "Concat"):
             return True
-        if self._computed.intersection(self._sources[node.writes[0]]).difference(chosen):
+        if self._computed.intersection(self._sources.get(node.writes[0], node.reads)).difference(chosen):
             return False
         if (slot := _LOOKUPS.get(node.op_type)) is not None and chosen == [node.reads[slot]]:
             table = self._model.constants.get(node.reads[0])

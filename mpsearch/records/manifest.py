@@ -28,6 +28,7 @@ class Part(Record):
     )
     level: bool = Field(False, description="Errors count against the values less what the graph adds to them last.")
     centred: tuple[int, ...] = Field((), description="Errors count against the values less their mean over these axes.")
+    classes: bool = Field(False, description="The centred values are class scores, whose common shift is no error.")
     typical: float = Field(0.0, description="The root mean square on the median sample.")
     least_norm: float = Field(0.0, description="An error is never divided by a smaller norm.")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mpsearch.analysis.accumulators import overflow_reasons
+from mpsearch.analysis.blindness import require_judgeable
 from mpsearch.analysis.calibration.run import run_calibration
 from mpsearch.analysis.calibration.scales import Calibrator, GivenRanges
 from mpsearch.analysis.caveats import fused_caveats
@@ -15,7 +16,7 @@ from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
 from mpsearch.analysis.input_ranges import range_variants
-from mpsearch.analysis.observation import Observation, open_observer, padded_variants, require_fitting_task
+from mpsearch.analysis.observation import Observation, open_observer, padded_variants
 from mpsearch.analysis.padded_errors import judging_short_texts
 from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.analysis.reference import Reference, make_reference, observed_shapes, validation_reference
@@ -238,7 +239,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         derived = [*hard, *range_variants(model, samples.search[0], options), *padded_variants(reference)]
         seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)
         if unseen:
-            require_fitting_task(unseen, seen.comparer, "--validate-data")
+            require_judgeable(unseen, seen.comparer, validates=True)
         for variant in seen.reference.variants.values() if model.fused else ():
             if not variant.seconds:
                 inner.observe({**variant.sample, **observer.run(variant.sample)})

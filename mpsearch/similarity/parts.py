@@ -12,6 +12,8 @@ from mpsearch.similarity.metrics import BROKEN, Comparison, relative_l2
 
 ALL_BUT_ZERO = 0.01
 """A part this much smaller than on the median sample is judged against its usual size."""
+LEAST_OFFSET = 2.0
+"""A smaller offset is left in. The scores of many classes keep that allowance, since only the best few are read."""
 _CHANCE = 1e-3
 """One row in so many has its error by chance alone, where all elements have the same noise."""
 _MOST_BY_CHANCE = 4.0
@@ -125,7 +127,8 @@ def _part_errors(
 ) -> Iterator[float]:
     """Yields each part's error on the whole and on its worst row. Both arrays are zero where elements are left out."""
     for part in kind.parts or [Part()]:
-        chosen = [signal_of(part, want, level, left_out), select(difference, part), select(~left_out, part)]
+        wrong = signal_of(part, difference, None, left_out) / LEAST_OFFSET if part.classes else select(difference, part)
+        chosen = [signal_of(part, want, level, left_out), wrong, select(~left_out, part)]
         norm, error, root = (math.sqrt(_squares(values.reshape(1, values.size))[0]) for values in chosen)
         yield error / (float(_scales(kind, part, norm, root)) or 1)
         if batch_axis is not None and chosen[0].size and part.axis != batch_axis:

@@ -76,6 +76,15 @@ def test_logits_lose_the_offset_that_their_product_gives_them(ending, axis):
     assert judge(plus((logits - logits.mean(axis, keepdims=True)) / 4)) == pytest.approx(0.75, abs=1e-3)
 
 
+def test_a_common_shift_is_an_error_in_a_forecast_and_none_in_the_scores_of_many_classes():
+    text = "g (float[n,t,64] x) => (float[a,b,c] y) { y = MatMul(x, w) }"
+    samples = [{"x": x + 1} for x in PLAIN]
+    forecast, scores = (Judge(parse(text, w=normal(64, size) / 8 - 1), samples) for size in (96, 1000))
+    logits = scores.reference.outputs[0]["y"]
+    assert forecast(plus(0.2)) < 0.9 and scores(plus(0.2)) == pytest.approx(1 - 0.2 / 64, abs=2e-4)
+    assert scores(plus((logits - logits.mean(2, keepdims=True)) / 4)) == pytest.approx(1 - 1 / 8, abs=1e-3)
+
+
 def test_masked_logits_are_no_part_of_the_offset():
     logits = [np.where(np.arange(50) % 5 == 0, -1e9, normal(20, 50, seed=seed) - 100) for seed in range(4)]
     kept = logits[0] > -1e3

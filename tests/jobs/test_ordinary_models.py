@@ -111,6 +111,18 @@ def test_an_output_that_is_always_infinite_is_refused():
         search(parse(text, w=W))
 
 
+def test_an_output_that_is_ignored_may_be_infinite():
+    text = (
+        "g (float[4,32] x) => (float[4,32] y, float[4,32] z) <float zero = {0}> { y = MatMul(x, w) z = Div(y, zero) }"
+    )
+    assert search(parse(text, w=W), ignore_output="z").manifest.result.fp16_mac_share == 1
+
+
+def test_a_recurrent_node_may_give_only_its_last_state():
+    text = 'g (float[5,1,32] x) => (float[1,1,32] y) { "", y = RNN<hidden_size = 32>(x, w, w) }'
+    assert search(parse(text, w=W[None] / 2), [{"x": normal(5, 1, 32)}]).manifest.result.fp16_mac_share == 1
+
+
 def zipmap_classifier(**labels):
     model = parse("g (float[n,32] x) => (float[n,3] y) { p = MatMul(x, w) y = Softmax(p) }", w=W[:, :3].copy())
     model.graph.node.append(helper.make_node("ZipMap", ["y"], ["chances"], domain="ai.onnx.ml", **labels))
