@@ -55,9 +55,9 @@ def test_verify_reads_the_outputs_of_an_earlier_manifest_again(cli):
 
 
 def test_a_scatter_that_counts_stays_fp32():
-    text = """g (float[5000,32] x, int64[5000,1] cells) => (float[2,32] y) {
+    text = """g (float[20000,32] x, int64[20000,1] cells) => (float[2,32] y) {
         h = MatMul(x, w) r = Relu(h) [total] y = ScatterND<reduction = "add">(zeros, cells, r) }"""
-    samples = [{"x": normal(5000, 32, seed=seed), "cells": np.arange(5000)[:, None] % 2} for seed in range(2)]
+    samples = [{"x": normal(20000, 32, seed=seed), "cells": np.arange(20000)[:, None] % 2} for seed in range(2)]
     result = search(parse(text, w=W, zeros=np.zeros((2, 32), "f")), samples)
     assert fp32_layers(result) == {"total"} and result.manifest.result.all_fp16.similarity < 0.97
 
