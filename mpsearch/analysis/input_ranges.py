@@ -20,6 +20,8 @@ _ENOUGH_VALUES = 1 << 14
 """One sample of this size shows a range. Of smaller ones, it takes several."""
 _MOST_SAMPLES = 4
 _SHORT_TEXTS = 4, 16
+_ROOM_FOR_REAL_TEXT = 8.0
+"""Attention rests on a few tokens of a real sentence, whose values are several times those of any made-up text."""
 
 
 def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[Variant]:
@@ -37,6 +39,13 @@ def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[V
                 yield Variant(f"with values from {low} to {high}", "range", sample | drawn)
     if tokens := [spec for spec in free if spec.table_rows and "position" not in spec.name.lower()]:
         yield from _texts(model, sample, tokens, [spec for spec in free if spec not in tokens], rng)
+
+
+def with_room_for_text(options: Options, specs: Sequence[InputSpec]) -> Options:
+    """Returns the options with more headroom if token ids are made up."""
+    if options.data or not any(spec.table_rows for spec in specs):
+        return options
+    return options.model_copy(update={"headroom": options.headroom * _ROOM_FOR_REAL_TEXT})
 
 
 def _takes_raw_data(spec: InputSpec) -> bool:

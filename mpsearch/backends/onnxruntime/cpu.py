@@ -171,6 +171,9 @@ class CpuSession:
         options.enable_mem_pattern = False
         # Threads wait for each other at the arena's lock.
         options.enable_cpu_mem_arena = not concurrent
+        if any(node.op_type == "ScatterND" and node.attribute("reduction", b"none") != b"none" for node in model.nodes):
+            # Its threads lose each other's updates of one cell.
+            options.intra_op_num_threads = 1
         if in_order:
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         # Planning the reuse of buffers is slow on long graphs, and trusts declared shapes.
