@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from mpsearch.analysis.observation import Observation
 from mpsearch.data.random import LENGTH_NAME, Range, parse_ranges, random_samples
 from mpsearch.data.shapes import shapes_of
-from mpsearch.model.graph import Model
+from mpsearch.model.flow import reachable, reversed_links, value_sources
+from mpsearch.model.graph import Model, Node
 from mpsearch.model.inputs import input_specs, tables
-from mpsearch.records.formats import Array, is_float
+from mpsearch.records.formats import FORMATS, FP16, Array, is_float
 from mpsearch.records.options import Options
 from mpsearch.records.signature import InputSpec, Sample, Variant
 
@@ -20,8 +23,9 @@ _ENOUGH_VALUES = 1 << 14
 """One sample of this size shows a range. Of smaller ones, it takes several."""
 _MOST_SAMPLES = 4
 _SHORT_TEXTS = 4, 16
-_ROOM_FOR_REAL_TEXT = 8.0
-"""Attention rests on a few tokens of a real sentence, whose values are several times those of any made-up text."""
+_LOUDER_TEXT = 3.0
+"""Attention rests on a few tokens of a real sentence, which can be this many times as large as any made-up one."""
+_PASS_SQUARES_ON = ("Add", "Cast", "ReduceMean", "ReduceSum")
 
 
 def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[Variant]:
@@ -41,11 +45,25 @@ def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[V
         yield from _texts(model, sample, tokens, [spec for spec in free if spec not in tokens], rng)
 
 
-def with_room_for_text(options: Options, specs: Sequence[InputSpec]) -> Options:
-    """Returns the options with more headroom if token ids are made up."""
-    if options.data or not any(spec.table_rows for spec in specs):
-        return options
-    return options.model_copy(update={"headroom": options.headroom * _ROOM_FOR_REAL_TEXT})
+def with_real_text(model: Model, seen: Observation, options: Options) -> Observation:
+    """Returns the observation with the peaks that the squares in a model's norms are expected to have on real text.
+
+    The headroom allows for louder values, but not for their squares.
+    """
+    if options.data or not any(spec.table_rows for spec in input_specs(model)):
+        return seen
+    squares = (node.writes[0] for node in model.nodes if _is_square(model, node))
+    users = reversed_links(value_sources(model))
+    names = reachable(squares, users, lambda name: model.writer[name].op_type in _PASS_SQUARES_ON)
+    peaks = {name: seen.peak(name) * _LOUDER_TEXT**2 for name in sorted(names) if name in model.touching}
+    large = {name: top for name, top in peaks.items() if top * options.headroom > FORMATS[FP16].largest}
+    return replace(seen, extrapolated=seen.extrapolated | large, extrapolated_to="on real text")
+
+
+def _is_square(model: Model, node: Node) -> bool:
+    if node.op_type == "Pow":
+        return bool(np.all(model.constants.get(node.reads[1]) == 2))
+    return node.op_type == "ReduceSumSquare" or (node.op_type == "Mul" and node.reads[0] == node.reads[1])
 
 
 def _takes_raw_data(spec: InputSpec) -> bool:

@@ -36,7 +36,8 @@ class Observation:
     warnings: tuple[str, ...]
     """What the samples and their variants do not cover."""
     extrapolated: dict[str, float]
-    """The expected peaks at a corner that is too large to run."""
+    """The expected peaks at a corner that is too large to run, or on real text in place of made-up text."""
+    extrapolated_to: str = "at --max-shapes"
 
     def peak(self, name: str) -> float:
         """Returns the largest magnitude that is seen or expected of a tensor; 0 if nothing is known."""
@@ -46,7 +47,7 @@ class Observation:
     def overflowing_beyond(self, model: Model, headroom: float) -> dict[int, Reason]:
         """Returns the nodes that overflow only by extrapolation, each with its reason."""
         return {
-            position: Cause.EXTRAPOLATED_OVERFLOW(tensor=name, peak=expected)
+            position: Cause.EXTRAPOLATED_OVERFLOW(tensor=name, peak=expected, where=self.extrapolated_to)
             for name, expected in self.extrapolated.items()
             if expected * headroom > FORMATS[FP16].largest >= self.reference.peaks[name].magnitude * headroom
             for position in model.touching.get(name, ())

@@ -40,7 +40,7 @@ class Cause(Enum):
     NEAR_OVERFLOW = (
         "overflow: '{tensor}' reaches {peak:.3g}, within {headroom:g}x of the {format} maximum of {limit:g}|, {sample}"
     )
-    EXTRAPOLATED_OVERFLOW = "overflow: '{tensor}' would reach {peak:.3g} at --max-shapes, by extrapolation"
+    EXTRAPOLATED_OVERFLOW = "overflow: '{tensor}' would reach {peak:.3g} {where}, by extrapolation"
     CONSTANT_RANGE = "constant range: the constant '{tensor}' {problem}"
     UNDERFLOW = (
         "underflow: {share:.0%} of the values of '{tensor}' are below {limit:.0e}; "

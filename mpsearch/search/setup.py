@@ -15,7 +15,7 @@ from mpsearch.analysis.clamping import clamp_with_room
 from mpsearch.analysis.feedback import feedback_of, with_state_names
 from mpsearch.analysis.guards import DecisionWatcher, Guards
 from mpsearch.analysis.inner_ranges import InnerRanges
-from mpsearch.analysis.input_ranges import range_variants, with_room_for_text
+from mpsearch.analysis.input_ranges import range_variants, with_real_text
 from mpsearch.analysis.observation import Observation, open_observer, padded_variants
 from mpsearch.analysis.padded_errors import judging_short_texts
 from mpsearch.analysis.problem import Problem, always_wide
@@ -74,7 +74,7 @@ class Inputs:
     platform: Platform
     settings: RuntimeSettings
     options: Options
-    """They name each input and output exactly, and have the headroom that made-up inputs need."""
+    """They name each input and output exactly."""
     asked: Options
     """The options as the user gave them."""
     given: GivenRanges | None = None
@@ -109,7 +109,7 @@ def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) 
     build = with_libraries(build, asked)
     platform = select_platform(asked, manifest.environment if manifest else None)
     model = runnable_part(model, platform.environment.backend, asked.custom_ops)
-    options = with_room_for_text(with_state_names(with_output_names(asked, model.compared), model), specs)
+    options = with_state_names(with_output_names(asked, model.compared), model)
     comparer, settings = Comparer(model.compared, options), RuntimeSettings(build, options.custom_ops, options.plugins)
     return Inputs(model, samples, comparer, platform, settings, _with_listed_pins(model, options), asked, given)
 
@@ -238,6 +238,7 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
         progress.stage("Derived samples")
         derived = [*hard, *range_variants(model, samples.search[0], options), *padded_variants(reference)]
         seen = observer.observe(reference, inputs.comparer, samples.profiles, also=derived)
+        seen = with_real_text(model, seen, options)
         if unseen:
             require_judgeable(unseen, seen.comparer, validates=True)
         for variant in seen.reference.variants.values() if model.fused else ():

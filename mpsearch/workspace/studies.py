@@ -54,10 +54,7 @@ log = logging.getLogger(__name__)
 def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
     """An option at its default is left out, so that adding one in a later release renames no study."""
     data, build = inputs.samples.identity, inputs.settings.build
-    environment, options = (
-        inputs.platform.environment,
-        inputs.options.model_copy(update={"headroom": inputs.asked.headroom}),
-    )
+    environment, options = inputs.platform.environment, inputs.options
     parts = {
         "model": f"sha256 {model.sha256[:16]}",
         "samples": f"{data.count} {data.source}, sha256 {data.sha256[:16]}",
@@ -230,7 +227,7 @@ def _describe(setup: Setup, identity: Identity, model: ModelIdentity) -> Descrip
         environment=inputs.platform.environment,
         metric=options.metric,
         metric_settings=MetricSettings.model_validate(options, from_attributes=True),
-        headroom=inputs.asked.headroom,
+        headroom=options.headroom,
         batch_size=next((item.opt[0] for item in build.shapes.values() if len(item.opt) > 1), 1),
         held={position: reason.text for position, reason in problem.held.items()},
         held_causes={position: reason.cause.name for position, reason in problem.held.items()},

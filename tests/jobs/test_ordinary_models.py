@@ -86,12 +86,13 @@ def test_with_no_data_a_rare_token_and_short_texts_are_tried():
     assert "with a padded text of 4 tokens" in result.manifest.result.variants
 
 
-def test_made_up_text_gets_more_headroom_than_real_text():
+def test_the_squares_of_made_up_text_are_taken_to_be_larger_on_real_text():
     text = f"g (int64[1,24] input_ids) => (float[1,24,32] y) {{ h = Gather(table, input_ids) {NORM} }}"
     model = parse(text, table=np.sign(normal(50, 32)) * 100, **NORM_CONSTANTS)
     assert not fp32_layers(search(model, [{"input_ids": np.arange(24)[None]}], out="real"))
-    result = search(model)
-    assert "square" in fp32_layers(result) and result.manifest.result.headroom == 2
+    reasons = {layer.name: layer.reason for layer in search(model).manifest.layers}
+    assert reasons["square"] == "overflow: 's' would reach 9e+04 on real text, by extrapolation"
+    assert not fp32_layers(search(model, rescale=True, out="rescaled"))
 
 
 GAPS = "gap = IsNaN(x) filled = Where(gap, zero, x) y = MatMul(filled, w)"
