@@ -43,7 +43,7 @@ def is_url(text: str) -> bool:
 
 def hide_passwords(text: str) -> str:
     return re.sub(
-        r"(\w[\w+]+:/+[^\s:/]*:)(?!PASSWORD@)\S*(?=@)|(password=)[^\s&']+",
+        r"(\b\w[\w+]+:/+[^\s:/]*:)(?!PASSWORD@)\S*(?=@)|(password=)[^\s&']+",
         lambda match: f"{match[1] or match[2]}***",
         text,
     )
