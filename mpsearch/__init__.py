@@ -10,7 +10,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from mpsearch.export.manifest import Manifest
     from mpsearch.jobs.apply import apply
     from mpsearch.jobs.build import build
     from mpsearch.jobs.estimate import estimate
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
     from mpsearch.jobs.verify import verify
     from mpsearch.records.errors import BackendUnavailableError, InputError, MpsearchError
     from mpsearch.records.options import Options
-    from mpsearch.workspace.publish import Result
+    from mpsearch.report.publish import Result
+    from mpsearch.store.manifest import Manifest
 
 __version__ = "0.1.0"
 __all__ = [

@@ -31,8 +31,8 @@ from mpsearch.jobs.doctor import doctor
 from mpsearch.records.formats import FORMATS
 from mpsearch.records.measurement import Environment
 from mpsearch.search.choice import with_confirmations
-from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.studies import open_study
+from mpsearch.store.folder import OutputFolder
+from mpsearch.store.studies import open_study
 from tests import lavapipe
 from tests.emulation import emulated_setup
 from tests.quantized_models import dense, write

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from mpsearch.analysis import buildcheck
 from mpsearch.backends import selection
 from mpsearch.cli.main import app
+from mpsearch.evidence import buildcheck
 from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.options import Options
 from tests import cases, lavapipe

@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 
 import mpsearch
-from mpsearch.analysis.groups import split_by
-from mpsearch.analysis.scoring import EmulatedScorer
+from mpsearch.evidence.scoring import EmulatedScorer
+from mpsearch.model.groups import split_by
 from mpsearch.records.assignment import Assignment
 from mpsearch.search.choice import hypervolume
 from tests.emulation import emulated_setup

@@ -133,7 +133,7 @@ class StandInRunner:
 if __name__ == "__main__":
     from mpsearch.backends import selection
     from mpsearch.cli.main import main
-    from mpsearch.workspace import workers
+    from mpsearch.store import workers
 
     selection.RUNTIMES["cuda"] = "tests.stand_in:StandInRuntime"
     workers.HEARTBEAT_SECONDS, workers.GRACE_SECONDS = 0.5, behaviour().get("grace", 8)

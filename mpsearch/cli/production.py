@@ -53,8 +53,8 @@ def build(
 ) -> None:
     """Build the TensorRT engine with the recorded settings, and write its fingerprint beside it."""
     with terminal() as screen:
-        from mpsearch.export.manifest import Fingerprint
         from mpsearch.jobs.build import run_build
+        from mpsearch.store.manifest import Fingerprint
 
         screen.stage("Building")
         environment = run_build(manifest, model, output, gather(context.params)[1], allow_new_weights)
@@ -89,8 +89,8 @@ def verify(
 ) -> None:
     """Measure a manifest again, and exit with 3 if it falls short of its goals."""
     with terminal(as_json) as screen:
-        from mpsearch.export.verdict import task_in_words
         from mpsearch.jobs.verify import run_verify
+        from mpsearch.report.verdict import task_in_words
 
         found = run_verify(manifest, model, gather(context.params)[1], engine, allow_new_weights, screen)
         timing = found.timing
@@ -130,9 +130,9 @@ def export(
 ) -> None:
     """Print a manifest as trtexec arguments, a table of layers or a calibration cache."""
     with terminal() as screen:
-        from mpsearch.export import trtexec
-        from mpsearch.export.manifest import Manifest, require_libraries
-        from mpsearch.export.tables import layer_rows, to_csv
+        from mpsearch.report import trtexec
+        from mpsearch.report.tables import layer_rows, to_csv
+        from mpsearch.store.manifest import Manifest, require_libraries
 
         loaded = Manifest.load(manifest)
         if kind is Format.CSV:

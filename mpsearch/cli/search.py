@@ -103,8 +103,8 @@ def demo(
 ) -> None:
     """Optimize a generated LSTM + attention + CNN model, whose all-FP16 version is wrong."""
     with terminal(as_json) as screen:
-        from mpsearch.export.command import optimize_command
         from mpsearch.jobs.demo import write_demo
+        from mpsearch.store.command import optimize_command
 
         gather(context.params)
         model, data = write_demo(out)
@@ -117,8 +117,8 @@ def _optimize(
 ) -> None:
     from mpsearch.cli.summary import finish
     from mpsearch.jobs.optimize import run_optimize
-    from mpsearch.workspace.logfile import logging_to
-    from mpsearch.workspace.publish import Interrupted
+    from mpsearch.report.publish import Interrupted
+    from mpsearch.store.logfile import logging_to
 
     try:
         with logging_to(options, model, [config] if config else []):

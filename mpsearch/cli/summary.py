@@ -7,10 +7,10 @@ import typer
 
 from mpsearch.cli.terminal import GOAL_MISSED, INTERRUPTED, Terminal, make_table
 from mpsearch.cost.estimates import trust_against_target
-from mpsearch.export.layer_reasons import Pattern
 from mpsearch.records.errors import some
 from mpsearch.records.formats import FLOATS, label, quantized_among
-from mpsearch.workspace.publish import SearchResult
+from mpsearch.report.layer_reasons import Pattern
+from mpsearch.report.publish import SearchResult
 
 _MOST_POINTS = 8
 _MOST_PATTERNS = 8

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.analysis.reference import Reference, Run
-from mpsearch.analysis.scoring import score_run
 from mpsearch.backends.protocol import Backend
 from mpsearch.debug.subgraph import Case, Cutter
+from mpsearch.evidence.scoring import score_run
 from mpsearch.model.graph import Model
+from mpsearch.observe.reference import Reference, Run
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Scores

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpsearch.analysis.bisection import descend
-from mpsearch.analysis.groups import label_components
-from mpsearch.analysis.reference import inner_tensors
-from mpsearch.analysis.sensitivity import find_underflows, underflow_limit
 from mpsearch.debug.comparator import CaseResult, Comparator
 from mpsearch.debug.locate import Located, Locator
 from mpsearch.debug.pairs import Harm, worst_pair
+from mpsearch.model.bisection import descend
+from mpsearch.model.groups import label_components
 from mpsearch.model.magnitudes import peak
+from mpsearch.observe.reference import inner_tensors
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FORMATS, FP16, Mask, Precision, is_float, label
 from mpsearch.records.signature import Outputs
 from mpsearch.records.study import FaultKind
+from mpsearch.search.localization.sensitivity import find_underflows, underflow_limit
 from mpsearch.system.progress import Progress
 
 _MOST_STEPS = 64

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from mpsearch.analysis.reference import inner_tensors
 from mpsearch.debug.comparator import CaseResult, Comparator
 from mpsearch.debug.subgraph import Case
+from mpsearch.observe.reference import inner_tensors
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.signature import Outputs, Sample
 

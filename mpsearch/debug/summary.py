@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from mpsearch.analysis.guards import Guards
-from mpsearch.analysis.reference import Peak
 from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import opsets
+from mpsearch.observe.guards import Guards
+from mpsearch.observe.reference import Peak
 from mpsearch.records.formats import FP16, FP32
 from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import show_shape

@@ -4,14 +4,14 @@ import logging
 import os
 from pathlib import Path
 
-from mpsearch.export.manifest import Manifest, as_manifest, load_matching, write_model
 from mpsearch.model.graph import Model
 from mpsearch.model.load import GivenModel, as_file
 from mpsearch.model.protos import checker_complaint
 from mpsearch.records.errors import InputError, brief
 from mpsearch.rewrite.exponents import replay
+from mpsearch.store.folder import refuse_overwrite
+from mpsearch.store.manifest import Manifest, as_manifest, load_matching, write_model
 from mpsearch.system.files import staged
-from mpsearch.workspace.folder import refuse_overwrite
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from mpsearch.backends.isolation.runtime import ENGINE_FILE, MODEL_FILE, RUNTIME
 from mpsearch.cost.cards import card_in
 from mpsearch.data.profiles import BOUNDS, changed_profiles, corner_of
 from mpsearch.data.samples import brief_shapes
-from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries, write_model
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import GivenModel, as_file
@@ -21,9 +20,10 @@ from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options, only
 from mpsearch.rewrite.exponents import replay
+from mpsearch.store.folder import refuse_overwrite
+from mpsearch.store.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries, write_model
 from mpsearch.system.files import staged
 from mpsearch.system.libraries import with_libraries
-from mpsearch.workspace.folder import refuse_overwrite
 
 _TIME_LIMIT = 24 * 3600.0
 log = logging.getLogger(__name__)

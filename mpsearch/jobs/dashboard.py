@@ -15,10 +15,10 @@ import optuna
 import optuna_dashboard
 
 from mpsearch.records.errors import InputError, MpsearchError
-from mpsearch.workspace.database import Database
-from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.store import StoredStudy, find_studies
-from mpsearch.workspace.studies import open_study
+from mpsearch.store.database import Database
+from mpsearch.store.folder import OutputFolder
+from mpsearch.store.studies import open_study
+from mpsearch.store.study import StoredStudy, find_studies
 
 HOST = "127.0.0.1"
 _GRACE_SECONDS = 15.0

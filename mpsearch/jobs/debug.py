@@ -11,23 +11,19 @@ from typing import Literal
 
 import numpy as np
 
-from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.input_ranges import range_variants
-from mpsearch.analysis.observation import Observer, padded_variants
-from mpsearch.analysis.reference import make_reference, open_cpu
 from mpsearch.backends.protocol import temporary_backend
 from mpsearch.data.calibration_cache import to_cache
 from mpsearch.data.sources import write_npz
 from mpsearch.debug.comparator import Comparator
 from mpsearch.debug.faults import Found, find_faults
-from mpsearch.export.command import flags
-from mpsearch.export.manifest import Manifest, load_matching, require_libraries
-from mpsearch.export.tables import furthest_first
-from mpsearch.export.verdict import NOTHING_TO_RESCALE
+from mpsearch.evidence.input_ranges import range_variants
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import load_model
 from mpsearch.model.pins import resolve_pins
+from mpsearch.observe.feedback import feedback_of
+from mpsearch.observe.observation import Observer, padded_variants
+from mpsearch.observe.reference import make_reference, open_cpu
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP16, FP32, QUANTIZED, Precision
@@ -35,15 +31,19 @@ from mpsearch.records.manifest import Scaling
 from mpsearch.records.measurement import SimilaritySource
 from mpsearch.records.options import Options
 from mpsearch.records.study import FaultKind
+from mpsearch.report.tables import furthest_first
+from mpsearch.report.verdict import NOTHING_TO_RESCALE
 from mpsearch.rewrite.exponents import replay
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.search.rescaling import find_rescaling
 from mpsearch.search.setup import Inputs, load_inputs, survey_model
 from mpsearch.similarity.comparer import same_scale
+from mpsearch.store.command import flags
+from mpsearch.store.manifest import Manifest, load_matching, require_libraries
+from mpsearch.store.recorded import recorded_metric, with_recorded_build
 from mpsearch.system.files import staged
 from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, Progress
-from mpsearch.workspace.recorded import recorded_metric, with_recorded_build
 
 Mode = Literal["model", "quick", "linear"]
 _REPRODUCING_OPTIONS = (

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mpsearch.analysis.tracing import Trace, trace, trace_made_up
 from mpsearch.cost.cards import TF32, card_in, find_card, require_format
 from mpsearch.cost.estimates import (
     FP16_GAIN_ERROR,
@@ -22,11 +21,11 @@ from mpsearch.cost.prices import Prices
 from mpsearch.cost.roofline import Roofline
 from mpsearch.data.samples import load_samples
 from mpsearch.data.shapes import Shapes, shapes_of
-from mpsearch.export.manifest import Manifest, as_manifest, load_matching
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import GivenModel, as_file, load_model
+from mpsearch.observe.tracing import Trace, trace, trace_made_up
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP32
@@ -34,6 +33,7 @@ from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import QpsSource
 from mpsearch.records.options import Options, only
 from mpsearch.rewrite.exponents import replay
+from mpsearch.store.manifest import Manifest, as_manifest, load_matching
 
 ADDED_CASTS = "added Casts"
 _MADE_UP = "Some shapes or trip counts depend on the inputs' values, which were made up. Pass --data or --input-range."

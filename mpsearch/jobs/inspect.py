@@ -6,8 +6,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpsearch.analysis.reference import Peak, make_reference, observed_shapes, open_cpu
-from mpsearch.analysis.tracing import Trace, trace, trace_made_up
 from mpsearch.backends.isolation.parent import Child, ChildLostError, ChildSpec
 from mpsearch.backends.isolation.runtime import RUNTIMES, RuntimeSettings
 from mpsearch.data.samples import load_samples
@@ -17,6 +15,8 @@ from mpsearch.model.graph import Model, Node
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import load_model
 from mpsearch.model.pins import select_nodes
+from mpsearch.observe.reference import Peak, make_reference, observed_shapes, open_cpu
+from mpsearch.observe.tracing import Trace, trace, trace_made_up
 from mpsearch.records.errors import BackendUnavailableError, CandidateError, InputError
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.options import Options

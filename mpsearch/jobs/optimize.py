@@ -12,22 +12,22 @@ from typing import Any
 import onnx
 
 from mpsearch.data.samples import brief_shapes
-from mpsearch.export import verdict
-from mpsearch.export.manifest import Manifest, require_libraries
+from mpsearch.jobs.workspace import Workspace, open_workspace
+from mpsearch.mend.simplified import simplify
 from mpsearch.model.load import GivenModel, as_file, load_model
 from mpsearch.records.formats import quantized_among
 from mpsearch.records.options import Options, with_settings
+from mpsearch.report import verdict
+from mpsearch.report.publish import Interrupted, Result, SearchResult
 from mpsearch.search.rescaling import beats_any_unscaled, find_rescaling, is_better, rescaled_survey
 from mpsearch.search.setup import Setup, Survey, load_inputs, prepare, require_something_to_search, survey_model
 from mpsearch.search.stages import Search
 from mpsearch.similarity.comparer import with_output_names
+from mpsearch.store.logfile import logging_to
+from mpsearch.store.manifest import Manifest, require_libraries
+from mpsearch.store.recorded import with_recorded_search
 from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
-from mpsearch.workspace.logfile import logging_to
-from mpsearch.workspace.publish import Interrupted, Result, SearchResult
-from mpsearch.workspace.recorded import with_recorded_search
-from mpsearch.workspace.run import Workspace, open_workspace
-from mpsearch.workspace.simplified import simplify
 
 log = logging.getLogger(__name__)
 

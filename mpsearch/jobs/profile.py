@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mpsearch.analysis.profiling import fit_profile, measure
 from mpsearch.backends.isolation.runtime import RUNTIMES
+from mpsearch.backends.profiling import fit_profile, measure
 from mpsearch.backends.selection import select_platform
 from mpsearch.cost.cards import Card, find_card
 from mpsearch.jobs.doctor import Diagnosis

@@ -6,40 +6,40 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from mpsearch.analysis.blindness import require_judgeable
-from mpsearch.analysis.buildcheck import open_build_check
-from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.observation import open_observer
-from mpsearch.analysis.reference import validation_reference
-from mpsearch.analysis.scoring import final_run, usable_for_validation
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.data.samples import read_samples
-from mpsearch.export.command import flags, select_command
-from mpsearch.export.manifest import Manifest, as_searched, load_for
+from mpsearch.evidence.buildcheck import open_build_check
+from mpsearch.evidence.scoring import final_run, usable_for_validation
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import identify
 from mpsearch.model.load import GivenModel, as_file
+from mpsearch.observe.blindness import require_judgeable
+from mpsearch.observe.feedback import feedback_of
+from mpsearch.observe.observation import open_observer
+from mpsearch.observe.reference import validation_reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, is_url
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.options import Options, make_options, only
 from mpsearch.records.study import Checks, Description, FinalRun, Request, Validation
+from mpsearch.report.publish import Result, SearchResult, publish, settle
+from mpsearch.report.results import StudyResults
 from mpsearch.rewrite.exponents import replay
 from mpsearch.similarity import Comparer
 from mpsearch.similarity.comparer import make_goals, with_output_names
 from mpsearch.similarity.task import require_useful_drop
+from mpsearch.store.command import flags, select_command
+from mpsearch.store.folder import MANIFEST, SIMPLIFIED, OutputFolder, files_read
+from mpsearch.store.manifest import Manifest, as_searched, load_for
+from mpsearch.store.recorded import named_floor, with_recorded_metric
+from mpsearch.store.studies import open_study, require_same_metrics
+from mpsearch.store.study import StoredStudy
 from mpsearch.system.libraries import libraries_loaded_by, require_same
 from mpsearch.system.progress import Deadline, Progress
-from mpsearch.workspace.folder import MANIFEST, SIMPLIFIED, OutputFolder, files_read
-from mpsearch.workspace.publish import Result, SearchResult, publish, settle
-from mpsearch.workspace.recorded import named_floor, with_recorded_metric
-from mpsearch.workspace.results import StudyResults
-from mpsearch.workspace.store import StoredStudy
-from mpsearch.workspace.studies import open_study, require_same_metrics
 
 _GOALS = ("target_qps", "min_similarity", "max_drop")
 _SETTINGS = " ".join(_GOALS) + " validate_data metric output_metric task plugins custom_ops build_check out storage"

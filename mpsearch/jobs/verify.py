@@ -10,11 +10,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mpsearch.analysis.feedback import feedback_of
-from mpsearch.analysis.observation import open_observer, padded_variants
-from mpsearch.analysis.reference import Reference, make_reference, open_outputs
-from mpsearch.analysis.scoring import score_run, why_unusable
-from mpsearch.analysis.shifted import run_on_copies
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import Engine, temporary_backend
@@ -22,26 +17,31 @@ from mpsearch.backends.selection import select_platform
 from mpsearch.data.profiles import corner_of
 from mpsearch.data.samples import read_samples
 from mpsearch.data.shapes import resized
-from mpsearch.export.engine_layers import about_engine
-from mpsearch.export.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries
-from mpsearch.export.verdict import not_checked, on_copies
+from mpsearch.evidence.copies import run_on_copies
+from mpsearch.evidence.scoring import score_run, why_unusable
 from mpsearch.model.ends import with_ends_of
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import GivenModel, as_file
+from mpsearch.observe.feedback import feedback_of
+from mpsearch.observe.observation import open_observer, padded_variants
+from mpsearch.observe.reference import Reference, make_reference, open_outputs
 from mpsearch.records.errors import CandidateError, InputError
 from mpsearch.records.manifest import TaskOutcome
 from mpsearch.records.measurement import Environment, SimilaritySource, Timing
 from mpsearch.records.options import Options, only
 from mpsearch.records.signature import profile_for
+from mpsearch.report.engine_layers import about_engine
+from mpsearch.report.verdict import not_checked, on_copies
 from mpsearch.rewrite.exponents import replay
 from mpsearch.similarity import Comparer
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
+from mpsearch.store.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries
+from mpsearch.store.recorded import recorded_metric
 from mpsearch.system.files import read_text
 from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, Progress
-from mpsearch.workspace.recorded import recorded_metric
 
 _SETTINGS = """data backend devices plugins custom_ops metric min_similarity output_metric labels task max_drop
     feed_back steps"""

@@ -8,17 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpsearch.analysis.clamping import masked_nodes
-from mpsearch.analysis.feedback import likely_states
-from mpsearch.analysis.noise import NoiseModel
-from mpsearch.analysis.padded_errors import spoiled_by_padding
-from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.rescaling.exponents import find_parts
-from mpsearch.analysis.rescaling.needs import find_ranges
-from mpsearch.analysis.rescaling.proof import to_scalings
-from mpsearch.analysis.tradeoff import cheapest, make_ladder
+from mpsearch.mend.clamping import masked_nodes
+from mpsearch.mend.rescaling.exponents import find_parts
+from mpsearch.mend.rescaling.proof import to_scalings
 from mpsearch.model.ends import fp32_ends, with_fp16_io
 from mpsearch.model.layers import carry_over
+from mpsearch.observe.feedback import likely_states
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import MpsearchError, some
 from mpsearch.records.formats import FORMATS, FP16
@@ -27,8 +22,13 @@ from mpsearch.records.names import as_globs
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.study import Findings, Rescaling
 from mpsearch.rewrite.lowering import Lowering
+from mpsearch.search.localization.needs import find_ranges
+from mpsearch.search.localization.noise import NoiseModel
+from mpsearch.search.padded_errors import spoiled_by_padding
+from mpsearch.search.problem import Problem
 from mpsearch.search.rescaling import rescaled_survey
 from mpsearch.search.setup import Setup, prepare
+from mpsearch.search.tradeoff import cheapest, make_ladder
 from mpsearch.similarity.metrics import AUTO, UNPADDED
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 

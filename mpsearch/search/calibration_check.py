@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-from mpsearch.analysis.reference import Run, open_outputs
-from mpsearch.analysis.scoring import compare_each
+from mpsearch.evidence.scoring import compare_each
+from mpsearch.observe.reference import Run, open_outputs
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
 from mpsearch.records.study import Checks
 from mpsearch.search.meters import Meter
 from mpsearch.search.setup import Setup
-from mpsearch.search.study import Worker
 from mpsearch.similarity.comparer import Row
+from mpsearch.store.trials import Worker
 from mpsearch.system.progress import OutOfTimeError
 
 

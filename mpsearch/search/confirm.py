@@ -10,7 +10,7 @@ from mpsearch.records.measurement import Confirmations, Measurement, Point
 from mpsearch.search.choice import finalists, with_checks
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.setup import Setup
-from mpsearch.search.study import Worker
+from mpsearch.store.trials import Worker
 
 _TOGETHER = 3
 """Finalists that share the device's memory with FP32."""

@@ -7,14 +7,14 @@ from functools import cached_property
 
 import numpy as np
 
-from mpsearch.analysis.noise import Attempt, NoiseModel, noise_above, noise_budget
-from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.tradeoff import Rung, cheapest, make_ladder
 from mpsearch.cost.prices import MoveCost
 from mpsearch.model.kinds import Kind
 from mpsearch.records.formats import Mask
 from mpsearch.records.measurement import TIE, Point, find_origin
 from mpsearch.search.choice import hypervolume, pareto_front
+from mpsearch.search.localization.noise import Attempt, NoiseModel, noise_above, noise_budget
+from mpsearch.search.problem import Problem
+from mpsearch.search.tradeoff import Rung, cheapest, make_ladder
 
 _GROSS = 100.0
 """Noise this many times the predicted one is a fault, and says nothing about rounding."""

@@ -9,17 +9,17 @@ from typing import Protocol
 
 import numpy as np
 
-from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.reference import Reference
-from mpsearch.analysis.scoring import Screen, score_run, why_unusable, with_headroom
 from mpsearch.backends.emulation.backend import EmulatedEngine, estimate
 from mpsearch.backends.isolation.backend import EngineBackend, EnginePlatform
 from mpsearch.backends.protocol import Engine
 from mpsearch.backends.timing import time_interleaved
+from mpsearch.evidence.scoring import Screen, score_run, why_unusable, with_headroom
+from mpsearch.observe.reference import Reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Measurement, Scores
 from mpsearch.records.options import Options
+from mpsearch.search.problem import Problem
 from mpsearch.search.setup import Setup
 from mpsearch.system.progress import Deadline
 

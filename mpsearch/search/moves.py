@@ -7,16 +7,16 @@ row in `LATER_MOVES` says which nodes it is offered to. A move to 8 bits goes by
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mpsearch.analysis.groups import connected_parts
-from mpsearch.analysis.problem import Problem, always_wide
 from mpsearch.cost.quantization import poor_shapes
 from mpsearch.cost.work import Work
 from mpsearch.model.graph import Model
+from mpsearch.model.groups import connected_parts
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import BF16, FLOATS, PRECISIONS, QUANTIZED, Mask, Precision
 from mpsearch.records.measurement import Point
 from mpsearch.records.study import Findings
 from mpsearch.search.choice import pareto_front
+from mpsearch.search.problem import Problem, always_wide
 
 Offer = Callable[[Model, Assignment, Findings], Mask]
 """Takes the model, the base of the move, and the findings of the move before."""

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpsearch.analysis.noise import NoiseModel
-from mpsearch.analysis.problem import Problem
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.measurement import Origin, Point, find_origin
 from mpsearch.records.study import Findings
 from mpsearch.search.forecast import Forecast
+from mpsearch.search.localization.noise import NoiseModel
 from mpsearch.search.meters import Meter
+from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import Rejections, State, Strategy
 from mpsearch.search.proposals.ladder import fill_front
 from mpsearch.search.proposals.near_misses import work_back
@@ -18,7 +18,7 @@ from mpsearch.search.proposals.sampler import Sampler
 from mpsearch.search.proposals.seeds import seeds
 from mpsearch.search.proposals.target import reach_target
 from mpsearch.search.space import Space
-from mpsearch.search.study import Candidate, Trial
+from mpsearch.store.trials import Candidate, Trial
 
 _PLANNED: tuple[Strategy, ...] = (repair, work_back, reach_target, fill_front)
 

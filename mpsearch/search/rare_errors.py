@@ -7,9 +7,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from mpsearch.analysis.reference import open_outputs
-from mpsearch.analysis.scoring import compare_each
-from mpsearch.analysis.shifted import (
+from mpsearch.evidence.copies import (
     LEAST_COPIES,
     copies_to_try,
     highest_load,
@@ -18,14 +16,16 @@ from mpsearch.analysis.shifted import (
     shifted_copies,
     sum_up,
 )
+from mpsearch.evidence.scoring import compare_each
+from mpsearch.observe.reference import open_outputs
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Point
 from mpsearch.records.signature import Variant
 from mpsearch.records.study import RareErrors
 from mpsearch.search.meters import Meter
 from mpsearch.search.setup import Setup
-from mpsearch.search.study import Worker
 from mpsearch.similarity.comparer import LEAST_MARGIN
+from mpsearch.store.trials import Worker
 from mpsearch.system.progress import OutOfTimeError
 
 _WIDE_MARGIN = 2.0

@@ -4,20 +4,20 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from mpsearch.analysis.reference import Peak, Reference
-from mpsearch.analysis.rescaling.exponents import Ranges, find_parts
-from mpsearch.analysis.rescaling.needs import find_ranges
-from mpsearch.analysis.rescaling.proof import proven
-from mpsearch.analysis.tradeoff import cheapest
+from mpsearch.mend.rescaling.exponents import Ranges, find_parts
+from mpsearch.mend.rescaling.proof import proven
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import carry_over
+from mpsearch.observe.reference import Peak, Reference
 from mpsearch.records.formats import BF16, FORMATS, FP16, Mask
 from mpsearch.records.measurement import TIE, Choice
 from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import Shape
 from mpsearch.records.study import Rescaling
 from mpsearch.rewrite.exponents import Rescaled, replay
+from mpsearch.search.localization.needs import find_ranges
 from mpsearch.search.setup import Setup, Survey, prepare
+from mpsearch.search.tradeoff import cheapest
 from mpsearch.system.progress import Deadline, Progress
 
 log = logging.getLogger(__name__)

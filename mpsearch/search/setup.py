@@ -6,23 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mpsearch.analysis.accumulators import overflow_reasons
-from mpsearch.analysis.blindness import require_judgeable
-from mpsearch.analysis.calibration.run import run_calibration
-from mpsearch.analysis.calibration.scales import Calibrator, GivenRanges
-from mpsearch.analysis.caveats import fused_caveats
-from mpsearch.analysis.clamping import clamp_with_room
-from mpsearch.analysis.feedback import feedback_of, with_state_names
-from mpsearch.analysis.guards import DecisionWatcher, Guards
-from mpsearch.analysis.inner_ranges import InnerRanges
-from mpsearch.analysis.input_ranges import range_variants, with_real_text
-from mpsearch.analysis.observation import Observation, open_observer, padded_variants
-from mpsearch.analysis.padded_errors import judging_short_texts
-from mpsearch.analysis.problem import Problem, always_wide
-from mpsearch.analysis.reference import Reference, make_reference, observed_shapes, validation_reference
-from mpsearch.analysis.scoring import EmulatedScorer, Screen, usable_for_validation
-from mpsearch.analysis.shifted import with_hard_copies
-from mpsearch.analysis.tracing import Trace, trace
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import Platform
@@ -34,8 +17,13 @@ from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import Work, cpu_seconds
 from mpsearch.data.profiles import takes
 from mpsearch.data.samples import Samples, load_samples
-from mpsearch.export.manifest import Manifest
-from mpsearch.export.verdict import tf32_warning, tipping_warning
+from mpsearch.evidence.copies import with_hard_copies
+from mpsearch.evidence.input_ranges import range_variants, with_real_text
+from mpsearch.evidence.scoring import EmulatedScorer, Screen, usable_for_validation
+from mpsearch.mend.calibration.run import run_calibration
+from mpsearch.mend.calibration.scales import Calibrator, GivenRanges
+from mpsearch.mend.calibration.sources import given_ranges, require_same_at_raised_opset, scales_for
+from mpsearch.mend.clamping import clamp_with_room
 from mpsearch.model.ends import with_fp16_io
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs, shape_inputs
@@ -44,6 +32,14 @@ from mpsearch.model.layer_precisions import listed_assignment, read_layer_precis
 from mpsearch.model.layers import carry_over, from_layers
 from mpsearch.model.pins import resolve_pins
 from mpsearch.model.placement import with_scales
+from mpsearch.observe.blindness import require_judgeable
+from mpsearch.observe.caveats import fused_caveats
+from mpsearch.observe.feedback import feedback_of, with_state_names
+from mpsearch.observe.guards import DecisionWatcher, Guards
+from mpsearch.observe.inner_ranges import InnerRanges
+from mpsearch.observe.observation import Observation, open_observer, padded_variants
+from mpsearch.observe.reference import Reference, make_reference, observed_shapes, validation_reference
+from mpsearch.observe.tracing import Trace, trace
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import BF16, FORMATS, FP16, FP32, quantized_among
@@ -53,11 +49,15 @@ from mpsearch.records.options import Accumulate, Options
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.signature import Outputs, Sample, Variant
 from mpsearch.records.study import Rescaling
+from mpsearch.report.verdict import tf32_warning, tipping_warning
 from mpsearch.rewrite.exponents import replay
-from mpsearch.search.calibration import given_ranges, require_same_at_raised_opset, scales_for
+from mpsearch.search.localization.accumulators import overflow_reasons
 from mpsearch.search.moves import where_shapes_allow
+from mpsearch.search.padded_errors import judging_short_texts
+from mpsearch.search.problem import Problem, always_wide
 from mpsearch.similarity.comparer import Comparer, with_output_names
 from mpsearch.similarity.metrics import UNPADDED
+from mpsearch.store.manifest import Manifest
 from mpsearch.system.libraries import with_libraries
 from mpsearch.system.progress import Deadline, Progress
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.tradeoff import Rung
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FP16, Mask
 from mpsearch.records.measurement import Origin
 from mpsearch.records.study import Fault
-from mpsearch.search.study import Candidate
+from mpsearch.search.problem import Problem
+from mpsearch.search.tradeoff import Rung
+from mpsearch.store.trials import Candidate
 
 _AS_PLANNED = "as planned"
 _MOST_OP_TYPES = 24

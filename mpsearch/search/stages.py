@@ -7,12 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from mpsearch.analysis.clamping import keeping_the_clamp
-from mpsearch.analysis.localize import Localizer, without_emulation
-from mpsearch.analysis.noise import allowed_noise
-from mpsearch.analysis.problem import Problem
-from mpsearch.analysis.reference import open_outputs, with_variant
-from mpsearch.analysis.scoring import Screen, final_run
+from mpsearch.evidence.scoring import Screen, final_run
+from mpsearch.mend.clamping import keeping_the_clamp
+from mpsearch.observe.reference import open_outputs, with_variant
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import QUANTIZED, Precision
 from mpsearch.records.measurement import Origin, Point, find_origin
@@ -20,14 +17,17 @@ from mpsearch.records.signature import Variant
 from mpsearch.records.study import Checks, FinalRun, Findings
 from mpsearch.search.calibration_check import CalibrationCheck
 from mpsearch.search.confirm import Confirmation
-from mpsearch.search.loop import TrialLoop
+from mpsearch.search.localization.localize import Localizer, without_emulation
+from mpsearch.search.localization.noise import allowed_noise
 from mpsearch.search.meters import Meter
 from mpsearch.search.moves import next_problem
 from mpsearch.search.planner import Planner
+from mpsearch.search.problem import Problem
 from mpsearch.search.rare_errors import RareErrorCheck
 from mpsearch.search.setup import Setup
 from mpsearch.search.space import Space
-from mpsearch.search.study import Worker
+from mpsearch.search.trials import TrialLoop
+from mpsearch.store.trials import Worker
 from mpsearch.system.progress import OutOfTimeError
 
 _LOCALIZATION_SHARE = 0.6

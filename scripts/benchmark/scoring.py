@@ -8,7 +8,6 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from mpsearch.analysis.reference import observed_shapes, open_cpu
 from mpsearch.cost.cards import find_card
 from mpsearch.cost.kernels import KERNELS
 from mpsearch.cost.roofline import roofline
@@ -16,6 +15,7 @@ from mpsearch.cost.work import measure_work
 from mpsearch.data.samples import load_samples
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import load_model
+from mpsearch.observe.reference import observed_shapes, open_cpu
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import Mask
 from mpsearch.records.options import Options

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn.functional import conv2d
 
-from mpsearch.analysis.profiling import Probe
 from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.backends.profiling import Probe
 from mpsearch.cost.cards import card_in
 from mpsearch.cost.estimates import everything_in, prices_for
 from mpsearch.cost.kernels import KERNELS, Kernels

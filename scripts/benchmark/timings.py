@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 from environments import HERE, MODELS, python_for
 
-from mpsearch.analysis.tracing import trace
 from mpsearch.cost.cards import Factors, card_in, find_card
 from mpsearch.cost.datasheets import DATASHEETS
 from mpsearch.cost.estimates import PRICED_FORMATS, everything_in, prices_for
@@ -24,6 +23,7 @@ from mpsearch.data.random import default_shapes, random_samples
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.load import load_model
+from mpsearch.observe.tracing import trace
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from mpsearch import Manifest
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import KERNELS
-from mpsearch.export.manifest import load_matching
 from mpsearch.model.layers import from_layers
 from mpsearch.similarity.metrics import relative_l2
+from mpsearch.store.manifest import load_matching
 
 
 def emulated(model: Path, out: Path) -> Callable:

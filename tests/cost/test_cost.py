@@ -4,7 +4,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mpsearch.analysis.tradeoff import cheapest
 from mpsearch.cost.cards import CARDS, find_card
 from mpsearch.cost.estimates import everything_in, prices_for, trust_against_target
 from mpsearch.cost.fitting import fit
@@ -14,6 +13,7 @@ from mpsearch.cost.work import measure_work
 from mpsearch.cost.workload import workload_of
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import BF16, FP16
+from mpsearch.search.tradeoff import cheapest
 from tests.compiler import operand_types
 from tests.graphs import assign, load, normal, parse, rewritten, save
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import mpsearch
-from mpsearch.analysis import buildcheck
+from mpsearch.evidence import buildcheck
 from tests.graphs import normal, parse, save
 from tests.processes import builds
 from tests.stand_in import half_nodes

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tests.analysis.test_tracing import LOOP
 
 import mpsearch
-from mpsearch.analysis import profiling
+from mpsearch.backends import profiling
 from mpsearch.cost.cards import find_card
 from mpsearch.cost.kernels import KERNELS
 from mpsearch.jobs.doctor import Health
 from mpsearch.records.measurement import Environment, Timing
-from tests.analysis.test_tracing import LOOP
 from tests.graphs import normal, parse, save
 
 ROOT = Path(__file__).parents[2]
@@ -99,8 +99,8 @@ def test_a_search_says_how_far_its_estimate_can_be_trusted(cli, estimated, model
 def test_a_study_of_the_earlier_cost_model_is_kept_and_not_mixed_in(cli, model, monkeypatch):
     arguments = "optimize", model, "--trials", 3, "--out", "out"
     with monkeypatch.context() as earlier:
-        identify = mpsearch.workspace.run.identify_study
-        earlier.setattr("mpsearch.workspace.run.identify_study", lambda *given: identify(*given)._without("estimates"))
+        identify = mpsearch.jobs.workspace.identify_study
+        earlier.setattr("mpsearch.jobs.workspace.identify_study", lambda *given: identify(*given)._without("estimates"))
         cli(*arguments)
     cli("select", "out")
     assert "scored them in another way" in cli(*arguments).output

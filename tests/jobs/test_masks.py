@@ -10,10 +10,10 @@ import onnx
 import pytest
 
 import mpsearch
-from mpsearch.analysis.clamping import with_room
-from mpsearch.analysis.reference import Peak
-from mpsearch.analysis.sensitivity import Sensitivity
+from mpsearch.mend.clamping import with_room
 from mpsearch.model.load import load_model
+from mpsearch.observe.reference import Peak
+from mpsearch.search.localization.sensitivity import Sensitivity
 from tests.graphs import normal, parse, run_reference, save
 
 ATTENTION = """g (int64[b,t] ids, int64[b,t] mask{more}) => (float[b,t,8] y)

@@ -20,7 +20,7 @@ import mpsearch
 from mpsearch.backends import selection
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.tensorrt.build import TensorRtRuntime, network_flags
-from mpsearch.export.manifest import Fingerprint
+from mpsearch.store.manifest import Fingerprint
 from tests.graphs import normal, parse, save
 from tests.processes import ROOT
 
@@ -238,4 +238,4 @@ def test_production_commands_do_not_import_the_search():
         for line in subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).splitlines()
     )
     assert not at_start & {"numpy", "onnx", "pydantic"}
-    assert "mpsearch.export.manifest" in to_build and not to_build & {"optuna", "optuna_dashboard", "pandas", "plotly"}
+    assert "mpsearch.store.manifest" in to_build and not to_build & {"optuna", "optuna_dashboard", "pandas", "plotly"}

@@ -13,8 +13,8 @@ from onnxruntime import quantization
 
 import mpsearch
 from mpsearch.data.calibration_cache import read_cache
-from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.studies import open_study
+from mpsearch.store.folder import OutputFolder
+from mpsearch.store.studies import open_study
 from tests.graphs import normal, parse, samples_in, save, worst_error
 from tests.quantized_models import attention, convolutional, dense, weight, write
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import mpsearch
-from mpsearch.analysis.reference import make_reference, open_cpu
-from mpsearch.analysis.shifted import copies_to_try, shifted_copies
 from mpsearch.data.padding import Padding
-from mpsearch.export.verdict import rare_error_warnings
+from mpsearch.evidence.copies import copies_to_try, shifted_copies
 from mpsearch.model.load import load_model
+from mpsearch.observe.reference import make_reference, open_cpu
 from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import InputSpec
 from mpsearch.records.study import RareErrors
+from mpsearch.report.verdict import rare_error_warnings
 from mpsearch.search.rare_errors import RareErrorCheck
 from mpsearch.system.progress import Deadline, Progress
 from tests.graphs import normal, parse, save

@@ -12,7 +12,7 @@ import optuna
 import pytest
 
 import mpsearch
-from mpsearch.export import verdict
+from mpsearch.report import verdict
 from mpsearch.search.rare_errors import RareErrorCheck
 from tests import rescaling_models
 from tests.graphs import normal, parse, save, worst_error

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mpsearch
-from mpsearch.analysis import reference
+from mpsearch.observe import reference
 from tests.graphs import normal, parse, save
 
 SEARCH = "optimize", "model.onnx", "--data=data.npz", "--backend=emulate", "--objective=fp16-share", "--trials=4"

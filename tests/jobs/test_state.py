@@ -9,7 +9,6 @@ import onnx
 import pytest
 
 import mpsearch
-from mpsearch.analysis.feedback import likely_states
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.cards import find_card
 from mpsearch.cost.kernels import Kernels
@@ -17,6 +16,7 @@ from mpsearch.cost.roofline import roofline
 from mpsearch.cost.work import measure_work
 from mpsearch.data.samples import brief_shapes, load_samples
 from mpsearch.model.inputs import input_specs
+from mpsearch.observe.feedback import likely_states
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import FP16
 from mpsearch.records.names import paired

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import mpsearch
-from mpsearch.analysis import corners
-from mpsearch.analysis.guards import Guards
+from mpsearch.evidence import corners
+from mpsearch.observe.guards import Guards
 from mpsearch.records.formats import Precision
 from tests.graphs import load, normal, parse, run_reference, save
 

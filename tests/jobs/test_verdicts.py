@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 import mpsearch
-from mpsearch.analysis.localize import Localizer
 from mpsearch.jobs import debug
 from mpsearch.records.formats import FP16
+from mpsearch.search.localization.localize import Localizer
+from mpsearch.store.folder import OutputFolder
+from mpsearch.store.studies import open_study
 from mpsearch.system.progress import OutOfTimeError
-from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.studies import open_study
 from tests.graphs import normal, parse, save
 
 SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}

@@ -7,9 +7,9 @@ import typer.main
 from mpsearch.cli.definition import read_definition
 from mpsearch.cli.flags import gather
 from mpsearch.cli.main import app
-from mpsearch.export.command import optimize_command
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options, make_options
+from mpsearch.store.command import optimize_command
 from tests.processes import ROOT
 
 DEFINITION = """model = "m.onnx"

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpsearch.analysis.rescaling.exponents import Ranges, find_parts
-from mpsearch.analysis.rescaling.program import Hinge, Program
-from mpsearch.analysis.rescaling.proof import to_scalings
-from mpsearch.analysis.rescaling.spans import Span
 from mpsearch.backends.onnxruntime.cpu import PlainSession
+from mpsearch.mend.rescaling.exponents import Ranges, find_parts
+from mpsearch.mend.rescaling.program import Hinge, Program
+from mpsearch.mend.rescaling.proof import to_scalings
+from mpsearch.mend.rescaling.spans import Span
 from mpsearch.model.kinds import RANDOM
 from mpsearch.model.scaling import operands, rule_of
 from mpsearch.records.errors import CandidateError, InputError

@@ -5,12 +5,12 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from mpsearch.analysis.calibration.scales import Calibrator
-from mpsearch.analysis.reference import open_cpu
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
+from mpsearch.mend.calibration.scales import Calibrator
 from mpsearch.model.placement import with_scales
 from mpsearch.model.protos import opsets
+from mpsearch.observe.reference import open_cpu
 from mpsearch.records.formats import FORMATS, FP8, INT8
 from tests.graphs import load, rewritten, run_reference
 from tests.quantized_models import attention, convolutional, dense

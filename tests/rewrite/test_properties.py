@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
 from mpsearch.cost.prices import Prices
-from mpsearch.export.manifest import Manifest
 from mpsearch.model.layers import from_layers, to_layers
 from mpsearch.model.load import load_model
 from mpsearch.model.protos import all_graphs, all_nodes
@@ -18,6 +17,7 @@ from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import PRECISIONS, format_version
 from mpsearch.records.reasons import Cause
 from mpsearch.rewrite.lowering import Lowering
+from mpsearch.store.manifest import Manifest
 from tests.graphs import normal, parse, rewritten, run_reference, save
 from tests.node_cases import cases_with_fp32_inputs, check_case, check_rewrites
 from tests.processes import ROOT

@@ -11,8 +11,8 @@ import mpsearch
 from mpsearch.backends.onnxruntime.cpu import CpuSession
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Confirmations
-from mpsearch.workspace.folder import OutputFolder
-from mpsearch.workspace.studies import open_study
+from mpsearch.store.folder import OutputFolder
+from mpsearch.store.studies import open_study
 from tests.graphs import normal, parse, save
 from tests.processes import builds, started, wait_until
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mpsearch.analysis.noise import Attempt, NoiseModel, noise_budget
 from mpsearch.cost.prices import incidence
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
@@ -14,6 +13,7 @@ from mpsearch.records.formats import FP16
 from mpsearch.records.measurement import Point, Timing
 from mpsearch.records.options import Options
 from mpsearch.search.forecast import Forecast, corrected_cost
+from mpsearch.search.localization.noise import Attempt, NoiseModel, noise_budget
 from tests.emulation import emulated_setup
 from tests.graphs import normal, parse, save
 

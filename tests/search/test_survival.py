@@ -15,8 +15,8 @@ import optuna
 import pytest
 
 import mpsearch
-from mpsearch.analysis.localize import Localizer
-from mpsearch.workspace import publish
+from mpsearch.report import publish
+from mpsearch.search.localization.localize import Localizer
 from tests.processes import builds, is_running, started, wait_until
 
 SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from mpsearch.analysis.noise import Attempt
-from mpsearch.analysis.problem import Problem
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import Mask
 from mpsearch.records.measurement import Origin
 from mpsearch.records.study import Findings
 from mpsearch.search.forecast import Forecast
+from mpsearch.search.localization.noise import Attempt
 from mpsearch.search.meters import Meter
+from mpsearch.search.problem import Problem
 from mpsearch.search.space import Space
-from mpsearch.search.study import Candidate, Trial, barred
+from mpsearch.store.trials import Candidate, Trial, barred
 
 _MOST_REJECTIONS = 6
 """After this many planned candidates fail the screen in a row, the forecast is too far off to plan with."""

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpsearch.analysis.groups import split_by
-from mpsearch.analysis.problem import Problem
+from mpsearch.model.groups import split_by
 from mpsearch.records.formats import Mask
 from mpsearch.search.forecast import Forecast
+from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import State
-from mpsearch.search.study import Candidate
+from mpsearch.store.trials import Candidate
 
 _MOST_TRIED = 16
 _MOST_NEIGHBOUR_GROUPS = 48

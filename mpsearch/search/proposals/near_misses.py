@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from mpsearch.analysis.near_misses import retreats
 from mpsearch.search.forecast import Forecast
+from mpsearch.search.localization.near_misses import retreats
 from mpsearch.search.proposals import State
-from mpsearch.search.study import Candidate
+from mpsearch.store.trials import Candidate
 
 _LEAST_GAIN = 0.02
 """It must promise to cost this share less than the fastest point."""

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpsearch.analysis.bisection import next_steps
-from mpsearch.analysis.problem import Problem
+from mpsearch.model.bisection import next_steps
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import Mask
 from mpsearch.search.forecast import Forecast
+from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import State
-from mpsearch.search.study import Candidate
+from mpsearch.store.trials import Candidate
 
 _LEAST_GAIN = 0.01
 """A step must promise this share of the whole gain."""

@@ -1,1 +1,0 @@
-"""Results for people and other tools: CSV, trtexec arguments, the report."""

@@ -1,0 +1,1 @@
+"""Exact rewrites and scales that let more layers leave FP32."""

@@ -1,0 +1,1 @@
+"""The verdict, the page, the tables and the exports."""

@@ -1,0 +1,92 @@
+"""Renders report.html, one page that works offline."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from mpsearch.model.graph import Model
+from mpsearch.records.formats import Mask, label, quantized_among
+from mpsearch.records.measurement import Choice, Point, Scores
+from mpsearch.records.reasons import Reason
+from mpsearch.records.study import Description, Profile, Request
+from mpsearch.report.charts import COLOURS, front_chart, precision_chart, range_chart
+from mpsearch.report.clusters import LEFT_IN_FP32, NEEDS_FP32, find_clusters, layer_statuses
+from mpsearch.report.tables import furthest_first, trial_rows
+from mpsearch.report.verdict import goals_in_words, metric_of
+from mpsearch.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What the report says of the chosen point, beside its manifest."""
+
+    verdict: str
+    missed: Sequence[str]
+    why_chosen: str
+    reasons: Mapping[int, Reason]
+    metrics: Mapping[str, Mapping[str, float]]
+    validation: Scores | None
+    select: Sequence[str]
+    """The words of the command that exports another trial, but for its number."""
+
+
+def render_report(
+    model: Model,
+    manifest: Manifest,
+    choice: Choice,
+    points: Sequence[Point],
+    request: Request,
+    study: Description,
+    conclusion: Conclusion,
+) -> str:
+    goals, statuses = request.goals, layer_statuses(model, choice.point.assignment, conclusion.reasons)
+    present = {statuses[node.position] for node in model.nodes if node.is_layer}
+    listed, profile = {point.trial for point in choice.front}, study.profile
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("mpsearch.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return pages.get_template("report.html").render(
+        **vars(conclusion) | {"select": shlex.join(conclusion.select)},
+        manifest=manifest,
+        goals=goals_in_words(goals, manifest),
+        formats=label(*manifest.result.format_shares),
+        quantized=quantized_among(study.precisions),
+        figures={
+            "front": front_chart(manifest, choice, points, goals),
+            "precision": precision_chart(model, statuses, manifest),
+            "ranges": range_chart(model, statuses, profile.peaks, manifest),
+        },
+        front=trial_rows(choice.front, choice, goals, study),
+        other_trials=trial_rows((point for point in points if point.trial not in listed), choice, goals, study),
+        clusters=find_clusters(model, statuses, conclusion.reasons),
+        rescaled=furthest_first(manifest.exponents),
+        scores=choice.point.measurement.scores.outputs,
+        floors={name: (floor, metric_of(manifest, name)) for name, floor in goals.floors.items()},
+        sample_names=request.sample_names,
+        op_types=_op_type_rows(model, np.isin(statuses, (NEEDS_FP32, LEFT_IN_FP32)), profile),
+        colours={status: colour for status, colour in COLOURS.items() if status in present},
+        command=request.command,
+        plotly=get_plotlyjs(),
+    )
+
+
+def _op_type_rows(model: Model, fp32: Mask, profile: Profile) -> list[dict[str, Any]]:
+    op_types = np.array([node.op_type if node.is_layer else "" for node in model.nodes])
+    rows = [
+        {
+            "name": str(name),
+            "layers": int(members.sum()),
+            "fp32": int((members & fp32).sum()),
+            "multiply_adds": profile.multiply_adds[members].sum() / (profile.multiply_adds.sum() or 1),
+            "activations": profile.activations[members].sum() / (profile.activations.sum() or 1),
+            "peak": profile.peaks[members].max(),
+        }
+        for name in np.unique(op_types[op_types != ""])
+        for members in [op_types == name]
+    ]
+    return sorted(rows, key=lambda row: -row["multiply_adds"] - row["activations"])

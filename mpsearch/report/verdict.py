@@ -1,0 +1,303 @@
+"""Puts the result into words, as the verdict. It says only what the trials show."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from mpsearch.records.errors import some
+from mpsearch.records.formats import FP32, label
+from mpsearch.records.manifest import TaskOutcome
+from mpsearch.records.measurement import TIE, Choice, Goals, Point, SimilaritySource, find_origin, load_of
+from mpsearch.records.options import DEFAULT_STEPS
+from mpsearch.records.study import Checks, RareErrors
+from mpsearch.similarity.comparer import LEAST_MARGIN
+from mpsearch.similarity.task import ACCURACY
+from mpsearch.store.manifest import Manifest
+
+STOPPED_EARLY = (
+    "The search stopped before it tried its best candidate, so a faster answer may exist. "
+    "Run it again with more --timeout or --trials."
+)
+TF32_DROPPED = (
+    "TF32 is off, because no trial reaches this floor with it. `mpsearch optimize` with this floor and --no-tf32 may "
+    "find a faster answer."
+)
+EARLIER_RELEASE = (
+    "An earlier release made this study, and its scores miss errors beside a common offset, in scatters, on the early "
+    "calls of a loop and in other input ranges. Run `mpsearch optimize` again to check them."
+)
+FIRST_RELEASE = (
+    "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
+    "Run `mpsearch optimize` again to check them."
+)
+CALIBRATION_UNCHECKED = "This trial was not run on the samples that set the scales. `mpsearch verify` does that."
+NOTHING_TO_RESCALE = "--rescale found nothing that an exponent mends, so no weight was scaled."
+RESCALING_WON_NOTHING = "The rescaled model was searched too, and did no better. So no weight was scaled."
+RESCALING_NOT_COMPARED = (
+    "Warning: The search of the original model did not finish, and might do better. Run the same command again."
+)
+
+
+def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals: Goals, *, rejected: bool) -> str:
+    """`rejected` says that the chosen point fails on --validate-data."""
+    result = manifest.result
+    speed = f"{result.qps or 0:,.1f} QPS ({manifest.environment.speed_label()})"
+    similarity = f"similarity {result.similarity:.6g} ({result.similarity_source})"
+    start = "Do not ship this: it fails on --validate-data. " if rejected else ""
+    formats, baseline = label(*result.format_shares), result.baseline
+    if choice.buys_nothing:
+        start += f"{formats} buys nothing for this model on this device"
+        return f"{start}, so the answer is {baseline}: {speed}, {similarity}."
+    if choice.point.origin == "fp32":
+        faster = faster_than(choice.point, points, goals)
+        why = ""
+        if faster and not any(point.qualifies(goals) for point in faster):
+            gain = "is faster" if goals.objective == "qps" else "was tried"
+            why = f" {formats} {gain}, but no such trial qualifies{_all_fp16(points, goals)}."
+        return f"{start}The answer is {baseline}: {speed}, {similarity}.{why}"
+    kept = sum(layer.precision is FP32 for layer in manifest.layers)
+    ratio = (
+        f", {result.qps / result.fp32.qps:.2f}x {baseline}," if result.qps and result.fp32 and result.fp32.qps else ""
+    )
+    listed = list(result.format_shares.items())
+    first, *others = [item for item in listed if item[1].multiply_adds] or listed[:1]
+    work = f"{first[1].multiply_adds:.1%} of the multiply-adds in {first[0].name}"
+    work += "".join(f" and {shares.multiply_adds:.1%} in {precision.name}" for precision, shares in others)
+    if wide := sum(bool(layer.accumulator) for layer in manifest.layers):
+        work += f" (with {wide:,} FP32 accumulator{'s' * (wide > 1)})"
+    return (
+        f"{start}With {kept:,} of {len(manifest.layers):,} layers in FP32 and {work}, "
+        f"the model gives {speed}{ratio} at {similarity}{_all_fp16(points, goals)}."
+    )
+
+
+def why_chosen(choice: Choice, by_rule: Choice, goals: Goals) -> str:
+    """Names the rule that picked the point. `by_rule` is the choice if no trial is asked for."""
+    point, fastest = choice.point, choice.front[0]
+    if point.trial != by_rule.point.trial:
+        return f"Trial {point.trial} was asked for. The goals alone choose trial {by_rule.point.trial}."
+    if not point.qualifies(goals):
+        return f"No trial qualifies, so trial {point.trial}, which is FP32, is exported."
+    if choice.target_status == "met":
+        return f"Trial {point.trial} is the most similar point that meets the target."
+    if point.trial == fastest.trial:
+        best = "the fastest point" if goals.objective == "qps" else "the point with the largest share"
+        return f"Trial {point.trial} is {best} that qualifies."
+    lead = fastest.speed(goals.objective) / (point.speed(goals.objective) or 1) - 1
+    timing = point.measurement.timing
+    noise = "timing noise" if goals.objective == "qps" and timing and timing.interval else f"{TIE:.1%}"
+    return (
+        f"Trial {fastest.trial} is ahead by {lead:.2%}. Within {noise} that is a tie, which goes to the more similar "
+        f"trial {point.trial}."
+    )
+
+
+def goals_in_words(goals: Goals, manifest: Manifest) -> str:
+    floors = [
+        f"{floor:g} for '{name}' by {metric_of(manifest, name)}"
+        for name, floor in goals.floors.items()
+        if not goals.is_by_task(name)
+    ]
+    speed = "the most QPS" if goals.objective == "qps" else f"the largest {label(*manifest.result.format_shares)} share"
+    speed = f"{goals.target_qps:,.10g} QPS" if goals.target_qps else speed
+    limits = [f"a drop of at most {task.max_drop:g} in {task.metric}"] if (task := manifest.result.task) else []
+    limits += [f"a similarity of at least {some(floors, 4)}"] * bool(floors)
+    return f"Goals: {speed}, at {' and '.join(limits)}."
+
+
+def task_in_words(task: TaskOutcome, source: str) -> str:
+    def with_error(figure: float, error: float | None) -> str:
+        return f"{figure:.4g}" + ("" if error is None else f" +- {error:.2g}")
+
+    start = f"By {task.metric}, FP32 scores {with_error(task.fp32, task.fp32_error)}"
+    if task.value is None:
+        return f"{start}. This model has no score, since an output is not finite or has another shape."
+    errors = " Each +- is one standard error." * (task.fp32_error is not None)
+    unseen = "" if task.validation is None else f" On --validate-data it is {task.validation:.4g}."
+    allowed = f"{task.max_drop:g}" + f" ({100 * task.max_drop:g}%)" * (task.metric == ACCURACY)
+    return (
+        f"{start} and this model {task.value:.4g} ({source}). The drop is "
+        f"{with_error(task.fp32 - task.value, task.drop_error)}, and {allowed} is allowed.{unseen}{errors}"
+    )
+
+
+def metric_of(manifest: Manifest, output: str | None = None) -> str:
+    """Names the metric that an output's floor belongs to."""
+    metric = manifest.result.metric_settings.output_metric.get(output or "", manifest.result.metric)
+    return "the default metric" if metric == "auto" else metric
+
+
+def faster_than(chosen: Point, points: Sequence[Point], goals: Goals) -> list[Point]:
+    """The points that beat `chosen` by more than timing noise, fastest first."""
+    most = chosen.speed_bounds(goals.objective)[1]
+    faster = (p for p in points if p.measurement.timing and p.speed_bounds(goals.objective)[0] > most)
+    return sorted(faster, key=lambda point: -point.speed(goals.objective))
+
+
+def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[str]:
+    result = manifest.result
+    if result.task:
+        yield task_in_words(result.task, result.similarity_source)
+    if state := result.metric_settings.feed_back:
+        steps = result.metric_settings.steps or DEFAULT_STEPS
+        yield f"Similarity is that of the worst of {steps:,} calls, with {some(state, 3)} fed back."
+    if ends := manifest.build.fp16_io:
+        yield f"These inputs and outputs are FP16, in the baselines too: {some(ends, 4)}."
+    if manifest.exponents:
+        added = len(manifest.layers) - len(manifest.original_layers)
+        yield (
+            f"Powers of two rescale {len(manifest.exponents):,} of the nodes, with {added or 'no'} added "
+            f"Mul{'s' * (added > 1)}. In FP32 that changes no output on your samples. The baselines are rescaled too."
+        )
+    yield from _about_scales(manifest)
+    if result.variants and choice.point.qualifies(goals):
+        labels = dict.fromkeys(re.sub(r"sample \d+ shifted by \d+", "a sample shifted", x) for x in result.variants)
+        yield f"It also holds on samples derived from yours: {'; '.join(labels)}."
+    if (worst := result.worst_case_similarity) is not None and worst >= goals.usual_floor:
+        yield f"If TensorRT gives its convolutions FP16 accumulators, the similarity is {worst:.6g} (emulated)."
+    if result.built:
+        yield f"{result.builder} builds it."
+
+
+def _about_scales(manifest: Manifest) -> Iterator[str]:
+    data, methods = manifest.data, {item.method for item in manifest.scales}
+    if manifest.build.replaces_pairs:
+        fate = "their ranges are kept where a layer has 8 bits" if "model" in methods else "new ones take their place"
+        yield f"The model's own Q/DQ pairs were taken out, for the FP32 baseline too; {fate}."
+    if not (used := manifest.used_scales):
+        return
+    if data.calibration:
+        smoothed = len({item.tensor for item in used if item.smoothing})
+        yield (
+            f"{data.calibration:,} samples set the 8-bit scales, and {data.count - data.calibration:,} others scored "
+            "them." + f" The outliers of {smoothed:,} of the tensors are smoothed into the weights." * bool(smoothed)
+        )
+    else:
+        source = "the model" if "model" in methods else "the cache"
+        yield f"The 8-bit scales come from {source}. If your samples helped to set them, the similarity is too high."
+
+
+def tf32_warning(why: str) -> str:
+    return f"TF32 is off, because {why}. The manifest says so; any other build must turn it off too."
+
+
+def not_checked(unusable: Mapping[str, str]) -> list[str]:
+    return [f"A sample {label} could not be checked: {why}." for label, why in unusable.items()]
+
+
+def tipping_warning(where: str) -> str:
+    return (
+        f"The model may be near a tipping point {where}. On rare inputs like it, 8-bit layers can fall far below the "
+        "floor. Check many with --validate-data, or judge by your task with --max-drop."
+    )
+
+
+def convolution_warning(count: int, worst_case: float | None) -> str:
+    effect = "That was not emulated for this trial."
+    if worst_case is not None:
+        effect = f"The similarity would then fall to {worst_case:.6g} (emulated)."
+    return (
+        f"TensorRT may give {count:,} FP16 convolution{'s' * (count > 1)} an FP16 accumulator. {effect} "
+        "Run `mpsearch verify` on the card."
+    )
+
+
+def rare_error_warnings(
+    point: Point, by_trial: Mapping[int, RareErrors], goals: Goals, missing_texts: int
+) -> Iterator[str]:
+    """Says what the shifted copies leave open about the point that is exported."""
+    own, others = by_trial.get(point.trial), [item for trial, item in by_trial.items() if trial != point.trial]
+    if own and own.fails(goals):
+        remedy = "" if point.assignment.precisions else " TF32 is the only rounding in it, so try --no-tf32."
+        yield f"It {on_copies(own, goals, point.measurement.similarity_source)}.{remedy}"
+        return
+    causes = {
+        "Other trials fail on rare inputs": any(item.fails(goals) for item in others),
+        "The check for rare errors was cut short": own and not own.complete,
+        "Other trials come close to the floor on rare inputs": any(item.lacks_margin(goals) for item in others),
+    }
+    if cause := next((text for text, holds in causes.items() if holds), None):
+        tried = f"passes {own.copies:,} shifted copies" if own else "was not run on shifted copies"
+        yield (
+            f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
+            "Check many with --validate-data."
+        )
+    elif missing_texts:
+        yield (
+            "Attention can amplify rounding on rare texts, and yours are too few to show an error on one in 40. "
+            f"Check at least {missing_texts:,} others with --validate-data."
+        )
+
+
+def near_floor_warnings(point: Point, checks: Checks, goals: Goals) -> Iterator[str]:
+    """Says where a point passes its further samples with little or no margin."""
+    shifted, found = checks.rare_errors.get(point.trial), checks.on_calibration.get(point.trial, {})
+    seen = [("a calibration sample", *item) for item in found.items()]
+    seen += [("a shifted copy of a sample", *item) for item in (shifted.by_output.items() if shifted else ())]
+    loads = {item: load_of(item[2], floor) for item in seen if (floor := goals.floors.get(item[1]))}
+    highest = max(loads.values(), default=0)
+    if highest <= 1 and (highest > 1 / LEAST_MARGIN or (shifted and shifted.lacks_margin(goals))):
+        where, output, similarity = max(loads, key=loads.__getitem__)
+        yield (
+            f"On {where}, '{output}' comes down to {similarity:.4g} ({point.measurement.similarity_source}), so a few "
+            f"inputs may fall below the floor of {goals.floors[output]:.10g}. For more room, raise --min-similarity."
+        )
+
+
+def on_copies(found: RareErrors, goals: Goals, source: SimilaritySource) -> str:
+    count = f"{found.failed:,} of {found.copies:,} " * (found.complete and found.floors == goals.floors)
+    return f"is below the floor on {count}shifted copies of your samples, down to {found.lowest:.4g} ({source})"
+
+
+def exclusions(choice: Choice, points: Sequence[Point], goals: Goals, checks: Checks) -> Iterator[str]:
+    """Names the trials above the floor that would be on the front, but for a margin, a rare error or a refusal."""
+    excluded, shifted = dict[str | None, list[Point]](), checks.rare_errors
+    for point in sorted(points, key=lambda point: -point.speed(goals.objective)):
+        beaten = any(other.dominates(point, goals.objective) for other in choice.front)
+        if point.trial != choice.point.trial and not beaten:
+            objection = point.objection(goals)
+            is_rare = objection == "not safe" and point.trial in shifted and shifted[point.trial].fails(goals)
+            excluded.setdefault("rare errors" if is_rare else objection, []).append(point)
+    if rare := excluded.get("rare errors"):
+        first, *others = sorted(rare, key=lambda point: not shifted[point.trial].complete)
+        failure = on_copies(shifted[first.trial], goals, first.measurement.similarity_source)
+        timing, gain = first.measurement.timing, first.qps / (choice.point.qps or 1)
+        if goals.objective == "qps" and timing and gain > 1:
+            failure += f". It has {gain:.2f} times the QPS ({timing.source})"
+        also = f" Such copies rule out {_trials(others)} too." if others else ""
+        yield (
+            f"Trial {first.trial} is left off the front: it {failure}.{also} "
+            "If rare errors do you no harm, lower --min-similarity, or judge by your task with --max-drop."
+        )
+    if unsafe := excluded.get("not safe"):
+        expected = min(score.cautious for score in unsafe[0].measurement.scores.outputs.values())
+        seen = expected in checks.on_calibration.get(unsafe[0].trial, {}).values()
+        where = "On the calibration samples" if seen else "With the margin, the derived samples and the headroom"
+        if not seen and (copies := shifted.get(unsafe[0].trial)) and expected in copies.cautious.values():
+            where = f"With the margin on shifted copies, the worst of which gives {copies.lowest:.4g}"
+        yield (
+            f"Above the floor on your samples, but left off the front as not safe on others: {_trials(unsafe)}. "
+            f"{where}, trial {unsafe[0].trial} falls to {expected:.6g}."
+        )
+    if refused := excluded.get("does not build"):
+        yield f"Left off the front because the build check refused a node: {_trials(refused)}."
+
+
+def _trials(points: Sequence[Point]) -> str:
+    return f"trial{'s' * (len(points) > 1)} {some((point.trial for point in points), 8)}"
+
+
+def _all_fp16(points: Sequence[Point], goals: Goals) -> str:
+    if (point := find_origin(points, "all-fp16")) is None:
+        return ""
+    scores = point.measurement.scores
+    if point.measurement.timing is None:
+        return "; all-FP16 does not build or run"
+    if goals.misses_task(scores):
+        return f"; with all-FP16, the {goals.shortfalls(scores)[0]}"
+    outputs = [(scores.outputs[name], floor) for name, floor in goals.floors.items()]
+    if below := [score.similarity for score, floor in outputs if score.similarity < floor]:
+        return f"; all-FP16 is broken (similarity {min(below):.6g})"
+    if variants := [worst for score, floor in outputs if (worst := score.worst_variant) and worst[1] < floor]:
+        label, similarity = min(variants, key=lambda variant: variant[1])
+        return f"; all-FP16 is broken {label} (similarity {similarity:.6g})"
+    return ""

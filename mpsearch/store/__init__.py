@@ -1,0 +1,1 @@
+"""The output folder, the manifest and the study. Nothing here calls the search."""

@@ -1,1 +1,0 @@
-"""The output folder, the study's storage, and the publishing of results."""
