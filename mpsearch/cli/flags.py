@@ -58,6 +58,10 @@ Task = Annotated[
     str | None, flag(SIMILARITY, "A figure over all samples: accuracy (default) or file.py:function.", "T")
 ]
 MaxDrop = Annotated[str | None, flag(GOALS, "How far the task's figure may fall. Default: 0.005, or 0.5%.", "X")]
+MaxFailureRate = Annotated[
+    str | None, flag(GOALS, "The share of inputs that may miss the floor, as 5%. It must then be shown.", "P")
+]
+AllowFailed = Annotated[bool, typer.Option("--allow-failed", help="Accept a manifest whose status is failed.")]
 FeedBack = Annotated[
     Words, flag(SIMILARITY, "An output that is an input of the next call. Repeatable.", "OUTPUT=INPUT")
 ]
@@ -85,7 +89,7 @@ Tf32 = Annotated[bool | None, flag(BACKEND, "Let FP32 layers use TF32. Default: 
 Plugins = Annotated[list[Path] | None, flag(BACKEND, "A TensorRT plugin library. Repeatable.", "LIB")]
 CustomOps = Annotated[list[Path] | None, flag(BACKEND, "An ONNX Runtime custom-op library. Repeatable.", "LIB")]
 Storage = Annotated[str | None, flag(OUTPUT, "A shared study, as postgresql://USER@HOST/DATABASE.", "URL")]
-ValidateData = Annotated[Words, flag(SAMPLES, "Samples that the winner must pass, and no search sees.", "PATH")]
+ValidateData = Annotated[Words, flag(SAMPLES, "More samples to check the winner on, which never steer.", "PATH")]
 BuildCheck = Annotated[
     bool | None,
     flag(

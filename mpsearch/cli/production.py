@@ -31,12 +31,14 @@ def apply(
     model: flags.ModelFile,
     output: Output,
     allow_new_weights: flags.AllowNewWeights = False,
+    allow_failed: flags.AllowFailed = False,
 ) -> None:
     """Write the mixed model from a manifest and the original model."""
     with terminal() as screen:
         from mpsearch.jobs.apply import apply as run_apply
 
-        screen.say(f"Wrote {run_apply(manifest, model, output, allow_new_weights=allow_new_weights)}.")
+        path = run_apply(manifest, model, output, allow_new_weights=allow_new_weights, allow_failed=allow_failed)
+        screen.say(f"Wrote {path}.")
 
 
 def build(
@@ -50,6 +52,7 @@ def build(
     max_shapes: Annotated[flags.Words, _shapes("largest")] = None,
     add_profile: flags.AddProfile = None,
     allow_new_weights: flags.AllowNewWeights = False,
+    allow_failed: flags.AllowFailed = False,
 ) -> None:
     """Build the TensorRT engine with the recorded settings, and write its fingerprint beside it."""
     with terminal() as screen:
@@ -57,7 +60,7 @@ def build(
         from mpsearch.store.manifest import Fingerprint
 
         screen.stage("Building")
-        environment = run_build(manifest, model, output, gather(context.params)[1], allow_new_weights)
+        environment = run_build(manifest, model, output, gather(context.params)[1], allow_new_weights, allow_failed)
         screen.say(
             f"Wrote {output} and {Fingerprint.path_for(output).name} with TensorRT {environment.backend_version}. "
             "A new engine may differ from the measured one: check it with `mpsearch verify --engine`."
@@ -84,6 +87,7 @@ def verify(
     feed_back: flags.FeedBack = None,
     steps: flags.Steps = None,
     max_drop: flags.MaxDrop = None,
+    max_failure_rate: flags.MaxFailureRate = None,
     allow_new_weights: flags.AllowNewWeights = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -97,7 +101,8 @@ def verify(
         floors = f"floors are {some(f'{floor:.10g} for {name!r}' for name, floor in found.floors.items())}"
         if len(alike := set(found.floors.values())) == 1:
             floors = f"floor is {alike.pop():.10g}"
-        screen.say(f"Similarity: {found.similarity:.6g} ({found.similarity_source}); the {floors}.")
+        if found.similarity is not None:
+            screen.say(f"Similarity: {found.similarity:.6g} ({found.similarity_source}); the {floors}.")
         screen.say(*[task_in_words(found.task, found.similarity_source)] if found.task else ())
         if timing and timing.interval:
             goal = f"the target is {found.target_qps:,.10g}" if found.target_qps else "the manifest has no target"
@@ -109,8 +114,10 @@ def verify(
             screen.say("QPS was not checked: no engine ran, and an estimate is no measurement.")
         screen.say(*(f"Differs from the recorded environment: {text}." for text in found.differences))
         screen.say(*(f"Warning: {text}" for text in found.warnings), style="yellow")
-        screen.say(*found.missed or ["Passed."], style="red" if found.missed else "green")
+        screen.say(found.verdict, style={"passed": "green", "unproven": "yellow", "failed": "red"}[found.status])
+        screen.say(*found.missed, style="red")
         records = {"timing": timing and timing.model_dump(), "environment": found.environment.model_dump()}
+        records["evidence"] = found.evidence.model_dump()
         records["task"] = found.task.model_dump() if found.task else None
         screen.document(asdict(found) | records | {"qps_checked": timing is not None, "passed": not found.missed})
         raise typer.Exit(GOAL_MISSED if found.missed else 0)
@@ -127,14 +134,15 @@ def export(
         typer.Option(help="The path to give trtexec. Default: mixed.onnx, or the original's name.", metavar="FILE"),
     ] = None,
     plugins: flags.Plugins = None,
+    allow_failed: flags.AllowFailed = False,
 ) -> None:
     """Print a manifest as trtexec arguments, a table of layers or a calibration cache."""
     with terminal() as screen:
         from mpsearch.report import trtexec
         from mpsearch.report.tables import layer_rows, to_csv
-        from mpsearch.store.manifest import Manifest, require_libraries
+        from mpsearch.store.manifest import Manifest, require_libraries, require_shippable
 
-        loaded = Manifest.load(manifest)
+        require_shippable(loaded := Manifest.load(manifest), allow_failed)
         if kind is Format.CSV:
             screen.write(to_csv(layer_rows(loaded)))
             return

@@ -19,6 +19,7 @@ def optimize(
     target_qps: flags.TargetQps = None,
     min_similarity: flags.MinSimilarity = None,
     max_drop: flags.MaxDrop = None,
+    max_failure_rate: flags.MaxFailureRate = None,
     objective: Annotated[str | None, flag(GOALS, "qps (default), or fp16-share, which needs no hardware.", "O")] = None,
     precisions: Annotated[
         str | None, flag(GOALS, "What a layer may be: fp32,fp16 (default), and bf16, int8 or fp8.", "LIST")
@@ -107,8 +108,8 @@ def demo(
         from mpsearch.store.command import optimize_command
 
         gather(context.params)
-        model, data = write_demo(out)
-        options = gather(context.params | {"data": [data]})[1]
+        model, data, unseen = write_demo(out)
+        options = gather(context.params | {"data": [data], "validate_data": [unseen]})[1]
         _optimize(screen, model, options, optimize_command(model, options))
 
 
@@ -135,11 +136,13 @@ def select(
     target_qps: flags.TargetQps = None,
     min_similarity: flags.MinSimilarity = None,
     max_drop: flags.MaxDrop = None,
+    max_failure_rate: flags.MaxFailureRate = None,
     trial: Annotated[int | None, flag(GOALS, "Export this very trial.", "N")] = None,
-    validate_data: flags.ValidateData = None,
-    metric: Annotated[
-        str | None, flag(SIMILARITY, "With --validate-data: the study's own file.py:function.", "M")
+    data: Annotated[
+        Words, flag(flags.SAMPLES, "The samples to check on. Default: those of the search.", "PATH")
     ] = None,
+    validate_data: flags.ValidateData = None,
+    metric: Annotated[str | None, flag(SIMILARITY, "The study's own file.py:function, for the check.", "M")] = None,
     output_metric: Annotated[Words, flag(SIMILARITY, "The same, for one output. Repeatable.", "NAME=M")] = None,
     task: Annotated[str | None, flag(SIMILARITY, "The same, for the task.", "T")] = None,
     plugins: flags.Plugins = None,

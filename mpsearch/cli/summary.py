@@ -84,7 +84,7 @@ def _show_front(screen: Terminal, result: SearchResult) -> None:
         table.add_row(
             str(row["trial"]),
             f"{row['qps']:,.1f}" if row["qps"] and row["qps"] > 0 else "failed",
-            f"{row['similarity']:.6f}",
+            "" if isinstance(row["failure"], str) else f"{row['similarity']:.6f}",
             f"{row['fp16_mac_share']:.1%}",
             f"{row['fp16_activation_share']:.1%}",
             *(f"{row[f'{precision}_mac_share']:.1%}" for precision in quantized),

@@ -110,3 +110,11 @@ def _evident_trips(model: Model, owner: Node, shapes: Mapping[str, Shape]) -> fl
         return float(scanned[owner.attribute("scan_input_axes", [0])[-1] % len(scanned)])
     limit = model.constants.get(owner.reads[0]) if owner.op_type == "Loop" else None
     return float(limit.item()) if limit is not None and 0 < limit.item() <= _MOST_TRIPS else 1.0
+
+
+def emulated_seconds(model: Model, work: Work, size: float = 1.0) -> float:
+    """Returns about how long two cores take to emulate one call, whose inputs have `size` times the values."""
+    weights = sum(array.size for array in model.constants.values())
+    return float(
+        cpu_seconds(work.multiply_adds, work.activations) * size + weights * 4e-10 + 2e-5 * work.calls.sum() + 1e-3
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpsearch.data.random import LENGTH_NAME
 from mpsearch.records.formats import Array
-from mpsearch.records.signature import InputSpec, Sample, Variant
+from mpsearch.records.signature import CaseInput, InputSpec, Sample
 
 _MASK_NAME = re.compile("mask|pad", re.IGNORECASE)
 _ADDITIVE = -1e4
@@ -76,21 +76,21 @@ class Padding:
         self._pad_tokens = [pad for name in tokens for item in markers if (pad := _pad_token(name, item, samples))]
         self._texts = [ClosedText(n, item) for n in self._tokens for item in markers if _is_closed(n, item, samples)]
 
-    def variants(self, sample: Sample) -> Iterator[Variant]:
+    def variants(self, sample: Sample) -> Iterator[CaseInput]:
         """Ordinary inputs that a few samples seldom hold."""
         if not self.masks and not self.lengths:
             if padded := self._zero_padded(sample):
-                yield Variant("with zero padding", "padding", sample | padded)
+                yield CaseInput("with zero padding", "padding", sample | padded)
             return
         for count in _SHORT_TEXTS if self._texts else ():
-            yield Variant(f"with a text of {count} tokens", "padding", self._cut(sample, count), short_text=True)
+            yield CaseInput(f"with a text of {count} tokens", "padding", self._cut(sample, count), short_text=True)
         if not self._texts:
-            yield Variant("with all but one position padded", "padding", self._cut(sample, 1))
+            yield CaseInput("with all but one position padded", "padding", self._cut(sample, 1))
         if self.masks:
-            yield Variant("with padding on the left", "padding", self._filled(self._padded_left(sample)))
+            yield CaseInput("with padding on the left", "padding", self._filled(self._padded_left(sample)))
             yield from self._emptied(sample)
         if min(self._kept_shares(sample)) < 0.5:
-            yield Variant("with no padding", "padding", self.unpadded(sample))
+            yield CaseInput("with no padding", "padding", self.unpadded(sample))
 
     def unpadded(self, sample: Sample) -> Sample:
         """The sample with its used positions repeated over the padded ones."""
@@ -107,9 +107,9 @@ class Padding:
         return self.at_full_length(result)
 
     def shifted(
-        self, sample: Sample, rng: np.random.Generator, states: Collection[str] = ()
+        self, sample: Sample, rng: np.random.Generator, states: Collection[str] = (), only: int = 0
     ) -> Iterator[tuple[int, Sample]]:
-        """Yields each amount in random order, and the sample with its signals, images and tokens rolled by it."""
+        """Yields each amount in random order, or `only` one, and the sample with its signals and tokens so rolled."""
         tracks: list[_Track] = []
         for spec in self._specs:
             array, is_mask = sample[spec.name], any(mask.name == spec.name for mask in self.masks)
@@ -118,12 +118,13 @@ class Padding:
                 tracks.append(_Track(spec.name, axis, self._used_positions(sample, spec.name, axis)))
             elif spec.table_rows and array.ndim > 1:
                 tracks += self._words(sample, spec.name)
-        for amount in rng.permutation(np.arange(1, max((len(item.positions) for item in tracks), default=0))):
+        most = max((len(item.positions) for item in tracks), default=0)
+        for amount in [only] if only else rng.permutation(np.arange(1, most)).tolist():
             result = sample | {name: sample[name].copy() for name in {item.name for item in tracks}}
             for item in tracks:
                 along = np.moveaxis(result[item.name][item.rows], item.axis, 0)
                 along[item.positions] = along[np.roll(item.positions, amount)]
-            yield int(amount), result
+            yield amount, result
 
     def _words(self, sample: Sample, name: str) -> list[_Track]:
         """Returns the tokens of each text but its first and last. Those are often markers, which never move."""
@@ -145,11 +146,6 @@ class Padding:
             if (length.of, length.axis) == (name, axis):
                 used[sample[length.name].min() :] = False
         return np.flatnonzero(used)
-
-    def count_texts(self, samples: Sequence[Sample]) -> int:
-        """Returns how many different rows of token ids the samples hold."""
-        rows = ({row.tobytes() for item in samples for row in np.atleast_2d(item[name])} for name in self._tokens)
-        return max(map(len, rows), default=0)
 
     def at_full_length(self, sample: Sample) -> Sample:
         """The sample with each length input at the size of its axis."""
@@ -230,7 +226,7 @@ class Padding:
         padded = sample | {mask.name: _pad_where(sample[mask.name], mask, ~kept) for mask in self.masks}
         return {name: array[rows, order] for name, array in padded.items() if array.shape[:2] == shape}
 
-    def _emptied(self, sample: Sample) -> Iterator[Variant]:
+    def _emptied(self, sample: Sample) -> Iterator[CaseInput]:
         """A batch whose last row is all padding. Nobody reads the result of an only row, or of a text with no token."""
         result, several = dict(sample), False
         for mask in self.masks:
@@ -239,11 +235,11 @@ class Padding:
             several |= mask.axis > 0 and len(sample[mask.name]) > 1
         result = self._filled(result)
         unread = self._is_only_text(sample) or not several
-        yield Variant("with a row that is all padding", "empty row", result, finite_only=unread)
+        yield CaseInput("with a row that is all padding", "empty row", result, finite_only=unread)
         # A server that reuses its buffers may clear only the mask.
         words = {name: sample[name] for name in self._tokens if not np.array_equal(sample[name], result[name])}
         if words and any(mask.name not in words for mask in self.masks):
-            yield Variant("with a masked row that keeps its words", "empty row", result | words, finite_only=True)
+            yield CaseInput("with a masked row that keeps its words", "empty row", result | words, finite_only=True)
 
     def _is_only_text(self, sample: Sample) -> bool:
         """With any other input, such as a user beside an empty history, a row of padding still has a meaning."""

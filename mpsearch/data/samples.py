@@ -8,13 +8,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mpsearch.data.dimensions import Dimensions
-from mpsearch.data.holdout import FEWEST_SAMPLES, Holdout, digest, hold_out
+from mpsearch.data.pool import Pool
 from mpsearch.data.profiles import BOUNDS, corner_of, make_profiles, parse_request, recorded_bounds
 from mpsearch.data.random import default_shapes, parse_ranges, random_samples
 from mpsearch.data.shapes import (
@@ -32,12 +31,12 @@ from mpsearch.records.formats import Array, is_float
 from mpsearch.records.manifest import DataIdentity
 from mpsearch.records.options import Options
 from mpsearch.records.signature import (
+    CaseInput,
     InputSpec,
     Sample,
     ShapeProfile,
     ShapeRange,
     annotated,
-    extras_of,
     profile_for,
     show_shape,
 )
@@ -46,10 +45,19 @@ from mpsearch.system.user_code import function_name
 log = logging.getLogger(__name__)
 
 
+SEEN = 8
+"""The search sees this many samples, however many there are. So many more are the fewest that can set 8-bit scales."""
+_MOST_SCORING = 32
+
+
 @dataclass(frozen=True)
 class Samples:
-    search: list[Sample]
-    validation: list[Sample]
+    data: Pool
+    validation: Pool
+    seen: list[CaseInput]
+    """Those of `data` that every trial is scored on."""
+    calibrating: Sequence[str]
+    """The ids of those that set the 8-bit scales."""
     timing: Sample
     """A sample at the opt shapes."""
     profiles: list[ShapeProfile]
@@ -57,29 +65,38 @@ class Samples:
     """The first profile as it would be if no dimension followed others, which is how studies are named."""
     integer_inputs: dict[str, ShapeRange]
     identity: DataIdentity
-    names: tuple[str, ...]
-    """Where each sample of `search` came from. Random ones have none."""
-    holdout: Holdout | None = None
-    """If `search` is only a part of the user's samples, this has the others."""
 
     @property
     def shapes(self) -> ShapeProfile:
         return self.profiles[0]
 
-    def extras_digest(self) -> str | None:
-        extras = list(map(extras_of, self.search))
-        return digest(extras) if any(extras) else None
-
 
 def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec], options: Options | None = None) -> list[Sample]:
     """The samples keep the other arrays that the labels, the task and the metrics of `options` may need."""
-    return [sample for _, sample in _stream(sources, specs, options or Options(), set())]
+    return [sample for _, sample in _stream(sources, specs, options or Options())]
 
 
-def _stream(
-    sources: Sequence[Any], specs: Sequence[InputSpec], options: Options, said: set[str]
-) -> Iterator[tuple[str, Sample]]:
-    """Yields each sample with its name. It then warns of what it mended, unless that was `said` before."""
+def split(pool: Pool, pooled: bool, calibrates: bool) -> tuple[list[CaseInput], list[str]]:
+    """Returns the samples that the search sees, and the ids of those that set its scales. Both have the lowest hashes.
+
+    8 bits and `pooled` figures need more to steer by, and get half of the samples.
+    """
+    ids = pool.ids
+    steering = scoring = max(len(ids) // 2 * (pooled or calibrates), SEEN * (1 + calibrates))
+    if calibrates:
+        scoring = steering // 2 if pooled else min(steering // 2, _MOST_SCORING)
+    if calibrates and len(ids) < steering:
+        batched = len(ids) == 1 and all(array.shape[:1] >= (steering,) for array in pool.outlines[0][1].values())
+        fix = "To make each row of a batch a sample, save array[:, None]." if batched else "Several hundred are usual."
+        raise InputError(
+            f"8-bit formats need at least {steering} different samples, and --data has {len(ids)}: "
+            f"{SEEN} to set the scales and {SEEN} others to score them. {fix}"
+        )
+    return [pool[key] for key in sorted(ids[:scoring], key=lambda key: pool.entries[key].number)], ids[scoring:steering]
+
+
+def _stream(sources: Sequence[Any], specs: Sequence[InputSpec], options: Options) -> Iterator[tuple[str, Sample]]:
+    """Yields each sample with its name, and then warns of what it mended."""
     notes = set[str]()
     keeps_all = any(map(function_name, (options.metric, options.task or "", *options.output_metric.values())))
     labels = [InputSpec(name, np.dtype(int), None) for name in {options.labels} - {s.name for s in specs} if name]
@@ -87,9 +104,8 @@ def _stream(
         found = fit(feed, specs, notes, _extras(feed, specs, options.labels, keeps_all, notes))
         for number, sample in enumerate(found):
             yield f"{feed.origin}[{number}]" if len(found) > 1 else feed.origin, sample
-    for note in sorted(notes - said):
+    for note in sorted(notes):
         log.warning(note)
-    said |= notes
 
 
 def _extras(feed: Feed, specs: Sequence[InputSpec], labels: str | None, keeps_all: bool, notes: set[str]) -> Sample:
@@ -109,32 +125,31 @@ def _extras(feed: Feed, specs: Sequence[InputSpec], labels: str | None, keeps_al
 
 
 def load_samples(
-    specs: Sequence[InputSpec], options: Options, recorded: Sequence[ShapeProfile] = (), calibrates: bool = False
+    specs: Sequence[InputSpec],
+    options: Options,
+    recorded: Sequence[ShapeProfile] = (),
+    calibrates: bool = False,
+    pooled: bool = False,
 ) -> Samples:
     """`recorded` are a manifest's profiles. They serve where the options give no shapes, widened to the samples.
 
-    If the job `calibrates`, most samples are left in their files for that.
+    See `split` for `calibrates` and `pooled`.
     """
     request = parse_request(options, specs)
     least, opt, most = request.first
     kept, ends = () if request.more else recorded[1:], list[Shapes]()
     if recorded:
         known = Dimensions(specs, [corner_of(profile, bound) for profile in recorded for bound in BOUNDS])
-        low, usual, high = recorded_bounds(specs, request, recorded[0], known)
-        opt, ends = known.solved(complete(opt, usual, specs), opt, "--shapes"), [low, high]
+        low, middle, high = recorded_bounds(specs, request, recorded[0], known)
+        opt, ends = known.solved(complete(opt, middle, specs), opt, "--shapes"), [low, high]
         request = replace(request, first=(least, opt, most))
     ranges = parse_ranges(options.input_range, specs)
     if options.data and ranges:
         raise InputError("--input-range shapes random inputs, and has no effect on --data. Drop one of them.")
-    stream, holdout = partial(_stream, options.data, specs, options, set()), None
     if calibrates and not options.data:
-        raise InputError(f"8-bit scales come from real samples. Pass at least {FEWEST_SAMPLES} with --data.")
-    if calibrates:
-        holdout = hold_out(stream, for_task=bool(options.labels or options.task))
-        search, names = holdout.scoring, holdout.names
-    elif options.data:
-        named = list(stream())
-        search, names = [sample for _, sample in named], tuple(name for name, _ in named)
+        raise InputError(f"8-bit scales come from real samples. Pass at least {2 * SEEN} with --data.")
+    if options.data:
+        data = Pool(_stream(options.data, specs, options))
     elif options.labels:
         raise InputError("--labels names an array of your samples, and random ones have none. Pass --data.")
     else:
@@ -143,16 +158,24 @@ def load_samples(
         shapes = Dimensions(specs, [shapes]).solved(bounded, opt, "--shapes")
         for spec in specs:
             check_size(shapes[spec.name], spec.dtype.itemsize, f"The input '{spec.name}'")
-        search, names = random_samples(specs, shapes, ranges, options.seed), ()
+        drawn = random_samples(specs, shapes, ranges, options.seed)
+        data = Pool((f"sample {number}", sample) for number, sample in enumerate(drawn))
         log.warning(
             "No --data: using %d random samples (%s). Real data is needed to trust the result.",
-            len(search),
+            len(drawn),
             show_shapes(shapes),
         )
-    validation = read_samples(options.validate_data, specs, options)
-    every = holdout.outlines if holdout else search
-    admitted = [sample for sample in search if not request.more or request.admits(shapes_of(sample))] or search
-    typical = sorted(admitted, key=lambda sample: sum(array.size for array in sample.values()))[len(admitted) // 2]
+    validation, (search, calibrating) = (
+        Pool(_stream(options.validate_data, specs, options)),
+        split(data, pooled, calibrates),
+    )
+    every = [outline for _, outline in data.outlines]
+    # With 8 bits, the study's name has the median of those samples that an earlier release scored on.
+    scored = set(data.ids[: len(data.entries) // 2] if options.labels or options.task else (item.id for item in search))
+    usual = [(key, outline) for key, outline in data.outlines if not calibrates or key in scored]
+    admitted = [item for item in usual if not request.more or request.admits(shapes_of(item[1]))] or usual
+    median = sorted(admitted, key=lambda item: sum(array.size for array in item[1].values()))[len(admitted) // 2]
+    typical = data[median[0]].sample
     seen = [shapes_of(sample) for sample in every]
     dimensions = Dimensions(specs, seen)
     # A sample that a further recorded profile holds does not widen the first.
@@ -164,16 +187,28 @@ def load_samples(
     with suppress(InputError):
         unsolved = make_profiles(specs, request, shapes_of(typical), seen, Dimensions((), ()))[0]
     opt = corner_of(profiles[0], "opt")
-    timing = next((sample for sample in (typical, *search) if shapes_of(sample) == opt), None) or resized(typical, opt)
+    at_opt = (data[key].sample for key, outline in (median, *usual) if shapes_of(outline) == opt)
+    timing = next(at_opt, None) or resized(typical, opt)
     identity = DataIdentity(
-        sha256=holdout.sha256 if holdout else digest(search),
+        sha256=(data.hashes if calibrates else data.values).hexdigest(),
         count=len(every),
         source="real" if options.data else "random",
-        calibration=holdout.calibrating if holdout else 0,
+        calibration=len(calibrating),
     )
-    return Samples(
-        search, validation, timing, profiles, unsolved, integer_ranges(every, timing), identity, names, holdout
-    )
+    integers = integer_ranges(every, timing)
+    return Samples(data, validation, search, calibrating, timing, profiles, unsolved, integers, identity)
+
+
+def recorded_samples(
+    specs: Sequence[InputSpec], options: Options, profiles: list[ShapeProfile], pooled: bool
+) -> Samples:
+    """Returns the samples for checking a stored point. With no `data`, the stress cases come from `validate_data`."""
+    validation = Pool(_stream(options.validate_data, specs, options))
+    data = Pool(_stream(options.data, specs, options))
+    seen = split(data if options.data else validation, pooled, calibrates=False)[0]
+    identity = DataIdentity(sha256=data.values.hexdigest(), count=len(data.outlines), source="real")
+    timing = resized(seen[0].sample, corner_of(profiles[0], "opt"))
+    return Samples(data, validation, seen, (), timing, profiles, profiles[0], {}, identity)
 
 
 def show_shapes(shapes: Shapes) -> str:

@@ -47,6 +47,12 @@ def check_size(shape: Shape, itemsize: int, what: str) -> None:
         )
 
 
+def paths_among(sources: Sequence[Any]) -> tuple[str, ...]:
+    """Returns the absolute paths of the sources that are files or folders of samples. A Python file is none."""
+    named = (os.fspath(source) for source in sources if isinstance(source, str | os.PathLike))
+    return tuple(str(Path(text).absolute()) for text in named if not split_reference(text))
+
+
 def read_feeds(sources: Sequence[Any], inputs: Sequence[InputSpec]) -> Iterator[Feed]:
     """Use each feed before taking the next: its file is open until then."""
     for number, source in enumerate(sources):

@@ -10,6 +10,7 @@ from mpsearch.backends.protocol import Backend
 from mpsearch.debug.subgraph import Case, Cutter
 from mpsearch.evidence.scoring import score_run
 from mpsearch.model.graph import Model
+from mpsearch.observe.reference import Case as ReferenceCase
 from mpsearch.observe.reference import Reference, Run
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
@@ -57,9 +58,9 @@ class Comparator:
     def tensors(self, sample: Sample) -> Outputs:
         return {**sample, **self._on_cpu(sample)}
 
-    def worst_row(self, assignment: Assignment, index: int, output: str) -> Sample | None:
+    def worst_row(self, assignment: Assignment, case: ReferenceCase, output: str) -> Sample | None:
         """Returns the sample with its worst row in place of the others, which thin out an inner tensor's error."""
-        sample, expected = self.reference.samples[index], self.reference.outputs[index][output]
+        sample, expected = case.sample, case.outputs[output]
         if (axis := self.reference.batch.outputs.get(output)) is None:
             return None
         actual = self._judge(self._backend, assignment, sample, {}, ()).actual.get(output)
@@ -77,11 +78,10 @@ class Comparator:
             with closing(self._backend.build(assignment)) as engine:
                 return score_run(engine.run, self.reference, self.comparer)
         except CandidateError as error:
-            return self.comparer.failed(error)
+            return Scores.of_failure(error)
 
     def passes(self, assignment: Assignment) -> bool:
-        scores = self.score(assignment)
-        return not scores.failure and not self.comparer.goals.shortfalls(scores)
+        return not self.comparer.goals.shortfalls(self.score(assignment))
 
     def shadow(self, assignment: Assignment, sample: Sample, expected: Outputs) -> CaseResult:
         """The whole model, with all of `expected` as outputs."""

@@ -200,7 +200,7 @@ class Found:
     diagnosis: Diagnosis
     assignment: Assignment
     """The assignment under which it was found."""
-    sample: int
+    case: str
 
 
 def find_faults(
@@ -211,20 +211,24 @@ def find_faults(
     scores = comparator.score(assignment)
     progress.stage("Locating")
     for _ in range(_MOST_ROUNDS):
-        floors = comparator.comparer.goals.floors
-        worst = min(scores.outputs, key=lambda name: scores.outputs[name].similarity - floors[name])
-        sample = scores.outputs[worst].worst_samples[0][0]
-        locator = Locator(comparator, assignment, comparator.reference.samples[sample])
-        if (located := locator.locate(linear)) is None and (row := comparator.worst_row(assignment, sample, worst)):
+        floors, cases = comparator.comparer.goals.floors, comparator.reference.cases
+        worst = min(
+            scores.outputs or floors, key=lambda n: scores.outputs[n].similarity - floors[n] if scores.outputs else 0
+        )
+        case = cases[
+            scores.failed_on or next(iter(cases)) if scores.failure else scores.outputs[worst].worst_samples[0][0]
+        ]
+        locator = Locator(comparator, assignment, case.sample)
+        if (located := locator.locate(linear)) is None and (row := comparator.worst_row(assignment, case, worst)):
             located = (locator := Locator(comparator, assignment, row)).locate(linear)
         if located is None:
             break
-        found = Found(located, diagnose(comparator, located, assignment, locator.tensors), assignment, sample)
+        found = Found(located, diagnose(comparator, located, assignment, locator.tensors), assignment, case.id)
         nodes = found.diagnosis.nodes & assignment.narrowed
         alone = assignment.only(nodes | comparator.model.mask(located.positions))
         assignment = assignment.only(~nodes)
         scores = comparator.score(assignment)
-        last = not nodes.any() or not (scores.failure or comparator.comparer.goals.shortfalls(scores))
+        last = not nodes.any() or not comparator.comparer.goals.shortfalls(scores)
         if twin := next(
             (fault for fault in faults if _adjacent(comparator, fault.diagnosis.nodes, found.diagnosis.nodes)), None
         ):

@@ -24,10 +24,11 @@ from mpsearch.model.graph import Model
 from mpsearch.model.protos import checker_complaint
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError, MpsearchError
+from mpsearch.records.evidence import BuildOutcome, Checks, Refusal
 from mpsearch.records.formats import Mask, label
 from mpsearch.records.options import Options
 from mpsearch.records.reasons import Cause
-from mpsearch.records.study import BuildOutcome, Checks, Description, Refusal
+from mpsearch.records.study import Description
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.system.files import scratch
 from mpsearch.system.libraries import require_same

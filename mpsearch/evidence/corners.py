@@ -21,10 +21,10 @@ from mpsearch.data.shapes import Shapes, resized, shapes_of
 from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model
 from mpsearch.model.magnitudes import peak
-from mpsearch.observe.reference import Reference, Run, inner_tensors, with_variant
+from mpsearch.observe.reference import Reference, Run, inner_tensors
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import Floats, is_float
-from mpsearch.records.signature import Outputs, Sample, ShapeProfile, Variant, annotated, extras_of, profile_for
+from mpsearch.records.signature import CaseInput, Outputs, Sample, ShapeProfile, annotated, extras_of, profile_for
 from mpsearch.similarity import Comparer
 
 MOST_SECONDS = 10.0
@@ -53,18 +53,18 @@ class Corners:
     """The expected peak of each tensor that still grows where a corner could be tried no further."""
 
     def added_to(self, reference: Reference, profiles: Sequence[ShapeProfile]) -> Reference:
-        index, samples = reference.loudest(), reference.samples[: reference.given]
+        loudest, samples = reference.loudest(), [case.sample for case in reference.samples]
         for number, profile in enumerate(profiles):
             # An engine runs a sample in one profile, so each profile is tried on its own.
             seen = [shapes_of(sample) for sample in samples if (profile_for(sample, profiles) or 0) == number]
             smallest, largest = corner_of(profile, "min"), corner_of(profile, "max")
             low, high = ("--add-profile", "--add-profile") if number else ("--min-shapes", "--max-shapes")
             larger = _beyond(largest, seen, 1) or _elements(largest) > 2 * max(map(_elements, seen), default=0)
-            if index is None:
+            if loudest is None:
                 empty = f"{high} {brief_shapes(largest)} was not checked, since every sample has an empty input."
                 self.unchecked += [empty] * _beyond(largest, seen, 1)
                 continue
-            base = annotated(self.padding.unpadded(loudest := reference.samples[index]), extras_of(loudest))
+            base = annotated(self.padding.unpadded(loudest.sample), extras_of(loudest.sample))
             if _beyond(smallest, seen, -1):
                 reference = self._try(reference, base, smallest, low, self.run)
             if len(profiles) > 1:
@@ -87,11 +87,11 @@ class Corners:
     def _try(
         self, reference: Reference, base: Sample, shapes: Shapes, flag: str, run: Run, seconds: float = 0.0
     ) -> Reference:
-        variant = Variant(
+        variant = CaseInput(
             f"at the shapes {brief_shapes(shapes)}", "corner", self._stretched(base, shapes), seconds=seconds
         )
         try:
-            return with_variant(self.model, reference, variant, run, self.comparer)
+            return reference.with_case(variant, run, self.comparer)
         except CandidateError as error:
             self._give_up(flag, shapes, error)
             return reference
@@ -173,7 +173,7 @@ class Corners:
 
     def _extrapolate(self, base: Outputs, reference: Reference, power: float) -> None:
         for name, top in reference.peaks.items():
-            grew = top.sample == len(reference.samples) - 1 and name in base and name in self.model.touching
+            grew = top.case == next(reversed(reference.cases)) and name in base and name in self.model.touching
             if grew and 0 < _NOTABLE_GROWTH * (start := peak(base[name])) < top.magnitude:
                 self.extrapolated[name] = start * math.exp(min(power * math.log(top.magnitude / start), 80))
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +10,11 @@ from mpsearch.data.shapes import shapes_of
 from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.inputs import input_specs, tables
-from mpsearch.observe.observation import Observation
+from mpsearch.observe.observation import Extrapolation
+from mpsearch.observe.reference import Reference
 from mpsearch.records.formats import FORMATS, FP16, Array, is_float
 from mpsearch.records.options import Options
-from mpsearch.records.signature import InputSpec, Sample, Variant
+from mpsearch.records.signature import CaseInput, InputSpec, Sample
 
 _USUAL_RANGES: tuple[Range, ...] = (0, 1), (0, 255)
 _NO_RAW_DATA = re.compile("mask|past|cache|state|hidden|embed|latent|noise", re.IGNORECASE)
@@ -28,10 +28,8 @@ _LOUDER_TEXT = 3.0
 _PASS_SQUARES_ON = ("Add", "Cast", "ReduceMean", "ReduceSum")
 
 
-def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[Variant]:
+def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[CaseInput]:
     """Yields samples of the shapes of this random one. An input that `--input-range` names keeps that range."""
-    if options.data:
-        return
     specs, rng = input_specs(model), np.random.default_rng([options.seed, 1])
     given = parse_ranges(options.input_range, specs)
     free = [spec for spec in specs if spec.name not in given and sample[spec.name].size]
@@ -40,24 +38,24 @@ def range_variants(model: Model, sample: Sample, options: Options) -> Iterator[V
         for low, high in _USUAL_RANGES:
             ranges = {spec.name: (low, high) for spec in raw}
             for drawn in random_samples(raw, shapes_of(sample), ranges, int(rng.integers(2**32)), count):
-                yield Variant(f"with values from {low} to {high}", "range", sample | drawn)
+                yield CaseInput(f"with values from {low} to {high}", "range", sample | drawn)
     if tokens := [spec for spec in free if spec.table_rows and "position" not in spec.name.lower()]:
         yield from _texts(model, sample, tokens, [spec for spec in free if spec not in tokens], rng)
 
 
-def with_real_text(model: Model, seen: Observation, options: Options) -> Observation:
-    """Returns the observation with the peaks that the squares in a model's norms are expected to have on real text.
+def with_real_text(model: Model, reference: Reference, seen: Extrapolation, options: Options) -> Extrapolation:
+    """Adds the peaks that the squares in a model's norms are expected to have on real text.
 
     The headroom allows for louder values, but not for their squares.
     """
-    if options.data or not any(spec.table_rows for spec in input_specs(model)):
+    if not any(spec.table_rows for spec in input_specs(model)):
         return seen
     squares = (node.writes[0] for node in model.nodes if _is_square(model, node))
     users = reversed_links(value_sources(model))
     names = reachable(squares, users, lambda name: model.writer[name].op_type in _PASS_SQUARES_ON)
-    peaks = {name: seen.peak(name) * _LOUDER_TEXT**2 for name in sorted(names) if name in model.touching}
+    peaks = {name: seen.peak(reference, name) * _LOUDER_TEXT**2 for name in sorted(names) if name in model.touching}
     large = {name: top for name, top in peaks.items() if top * options.headroom > FORMATS[FP16].largest}
-    return replace(seen, extrapolated=seen.extrapolated | large, extrapolated_to="on real text")
+    return Extrapolation(seen.peaks | large, "on real text")
 
 
 def _is_square(model: Model, node: Node) -> bool:
@@ -73,7 +71,7 @@ def _takes_raw_data(spec: InputSpec) -> bool:
 
 def _texts(
     model: Model, sample: Sample, tokens: Sequence[InputSpec], others: Sequence[InputSpec], rng: np.random.Generator
-) -> Iterator[Variant]:
+) -> Iterator[CaseInput]:
     """Ids that are drawn evenly hardly ever hit the few tokens that fill real text, or the few that are extreme."""
 
     def common(spec: InputSpec) -> Array:
@@ -81,8 +79,8 @@ def _texts(
         return (np.power((spec.table_rows or 1) + 1.0, rng.random(sample[spec.name].shape)) - 1).astype(spec.dtype)
 
     extreme = {spec.name: _extreme_ids(model, spec, sample[spec.name], rng) for spec in tokens}
-    yield Variant("with the largest and the smallest embeddings", "range", sample | extreme)
-    yield Variant("with common tokens", "range", sample | {spec.name: common(spec) for spec in tokens})
+    yield CaseInput("with the largest and the smallest embeddings", "range", sample | extreme)
+    yield CaseInput("with common tokens", "range", sample | {spec.name: common(spec) for spec in tokens})
     length = max(np.atleast_1d(sample[spec.name]).shape[-1] for spec in tokens)
     padded = [spec for spec in tokens if sample[spec.name].shape[-1:] == (length,)]
     for count in (count for count in _SHORT_TEXTS if count < length):
@@ -93,7 +91,7 @@ def _texts(
                 text[name] = (array * used).astype(array.dtype)
             elif LENGTH_NAME.search(name):
                 text[name] = np.asarray(np.minimum(array, count))
-        yield Variant(f"with a padded text of {count} tokens", "padding", sample | text, short_text=True)
+        yield CaseInput(f"with a padded text of {count} tokens", "padding", sample | text, short_text=True)
 
 
 def _extreme_ids(model: Model, spec: InputSpec, like: Array, rng: np.random.Generator) -> Array:

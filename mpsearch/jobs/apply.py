@@ -10,7 +10,7 @@ from mpsearch.model.protos import checker_complaint
 from mpsearch.records.errors import InputError, brief
 from mpsearch.rewrite.exponents import replay
 from mpsearch.store.folder import refuse_overwrite
-from mpsearch.store.manifest import Manifest, as_manifest, load_matching, write_model
+from mpsearch.store.manifest import Manifest, as_manifest, load_matching, require_shippable, write_model
 from mpsearch.system.files import staged
 
 log = logging.getLogger(__name__)
@@ -22,12 +22,15 @@ def apply(
     output: str | os.PathLike[str],
     *,
     allow_new_weights: bool = False,
+    allow_failed: bool = False,
 ) -> Path:
     """Writes `model` with the manifest's precisions to `output`, and returns that path.
 
     Raises InputError for another model than the manifest's; `allow_new_weights` admits one of the same structure.
+    It raises one for a manifest that has failed too, unless you `allow_failed`.
     """
     (manifest, inputs), path = as_manifest(manifest), Path(output)
+    require_shippable(manifest, allow_failed)
     with as_file(model) as file:
         loaded, _ = load_matching(manifest, file, allow_new_weights)
         refuse_overwrite([path, Path(f"{path}.data")], [*inputs, *loaded.files])

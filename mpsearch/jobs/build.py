@@ -21,7 +21,15 @@ from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options, only
 from mpsearch.rewrite.exponents import replay
 from mpsearch.store.folder import refuse_overwrite
-from mpsearch.store.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries, write_model
+from mpsearch.store.manifest import (
+    Fingerprint,
+    Manifest,
+    as_manifest,
+    load_matching,
+    require_libraries,
+    require_shippable,
+    write_model,
+)
 from mpsearch.system.files import staged
 from mpsearch.system.libraries import with_libraries
 
@@ -35,6 +43,7 @@ def build(
     output: str | os.PathLike[str],
     *,
     allow_new_weights: bool = False,
+    allow_failed: bool = False,
     **settings: Any,
 ) -> Path:
     """Builds the manifest's TensorRT engine, writes it to `output` with its fingerprint, and returns that path.
@@ -43,15 +52,21 @@ def build(
     """
     options = only(settings, "plugins shapes min_shapes max_shapes add_profile", "build")
     with as_file(model) as path:
-        run_build(manifest, path, Path(output), options, allow_new_weights)
+        run_build(manifest, path, Path(output), options, allow_new_weights, allow_failed)
     return Path(output)
 
 
 def run_build(
-    given: Manifest | str | os.PathLike[str], model_path: Path, output: Path, options: Options, allow_new_weights: bool
+    given: Manifest | str | os.PathLike[str],
+    model_path: Path,
+    output: Path,
+    options: Options,
+    allow_new_weights: bool,
+    allow_failed: bool,
 ) -> Environment:
     """Returns the environment that the engine was built in."""
     manifest, files = as_manifest(given)
+    require_shippable(manifest, allow_failed)
     require_libraries(manifest, options, "plugins")
     model, identity = load_matching(manifest, model_path, allow_new_weights)
     model = replay(model, manifest.exponents).model

@@ -16,14 +16,14 @@ from mpsearch.data.calibration_cache import to_cache
 from mpsearch.data.sources import write_npz
 from mpsearch.debug.comparator import Comparator
 from mpsearch.debug.faults import Found, find_faults
-from mpsearch.evidence.input_ranges import range_variants
+from mpsearch.evidence.setup import Inputs, load_inputs, observe
+from mpsearch.model.ends import with_ends_of
 from mpsearch.model.graph import Model
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import load_model
 from mpsearch.model.pins import resolve_pins
-from mpsearch.observe.feedback import feedback_of
-from mpsearch.observe.observation import Observer, padded_variants
-from mpsearch.observe.reference import make_reference, open_cpu
+from mpsearch.observe.observation import Observer
+from mpsearch.observe.reference import open_cpu
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP16, FP32, QUANTIZED, Precision
@@ -36,7 +36,7 @@ from mpsearch.report.verdict import NOTHING_TO_RESCALE
 from mpsearch.rewrite.exponents import replay
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.search.rescaling import find_rescaling
-from mpsearch.search.setup import Inputs, load_inputs, survey_model
+from mpsearch.search.survey import survey_model
 from mpsearch.similarity.comparer import same_scale
 from mpsearch.store.command import flags
 from mpsearch.store.manifest import Manifest, load_matching, require_libraries
@@ -102,51 +102,56 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         options = options.model_copy(update={"metric": "allclose", "min_similarity": 1 - (request.ntol or 0)})
     _refuse_unused_flags(options, request)
     manifest = Manifest.load(request.manifest) if request.manifest else None
-    model, exponents = _model(path, options, manifest, progress)
+    original, exponents = _model(path, options, manifest, progress)
+    model = replay(original, exponents).model
     if request.calibrates:
         inputs = _calibrated(model, options, request.precision, progress)
         assignment, options = _subject(inputs.model, options, request, manifest)
     else:
         assignment, options = _subject(model, options, request, manifest)
         inputs = load_inputs(model, options.model_copy(update={"precisions": assignment.precisions}), manifest)
-    model, environment, profiles = inputs.model, inputs.platform.environment, inputs.samples.profiles
+    model, environment = inputs.model, inputs.platform.environment
     if manifest:
         require_libraries(manifest, options, *libraries_loaded_by(environment.backend))
-    assignment, holdout = assignment.only(model.flexible), inputs.samples.holdout
+    assignment, pool = assignment.only(model.flexible), inputs.samples.data
+    # Every sample is debugged, but for those that set the scales.
+    seen = [pool[key] for key in pool.entries if key not in inputs.samples.calibrating]
+    inputs = replace(
+        inputs, model=with_ends_of(original, model) if exponents else model, samples=replace(inputs.samples, seen=seen)
+    )
     on_cpu = open_cpu(model, options.custom_ops)
-    given = make_reference(
-        model, on_cpu, inputs.samples.search, progress, feedback=feedback_of(model, options, profiles)
+    observer = Observer(
+        inputs.model, open_cpu(inputs.model, options.custom_ops) if exponents else on_cpu, True, options.custom_ops
     )
     # A manifest was promised to hold with more padding. The inputs of a saved fault are inner tensors, which have none.
-    padded = [item for item in padded_variants(given) if not item.finite_only] if manifest else []
-    derived = [*range_variants(model, inputs.samples.search[0], options), *padded]
-    seen = Observer(model, on_cpu, True, options.custom_ops).observe(
-        given, inputs.comparer, profiles, kinds=manifest.result.output_kinds if manifest else None, also=derived
+    subject = observe(
+        inputs, observer, progress, manifest.result.output_kinds if manifest else None, pads=bool(manifest)
     )
-    for warning in seen.warnings:
+    for warning in subject.warnings:
         log.warning(warning)
-    # A derived sample is debugged like any other sample.
-    reference = seen.reference if seen.comparer.task else replace(seen.reference, variants={})
+    # A stress case is debugged like any sample.
+    cases = (case for case in subject.reference.cases.values() if not case.finite_only)
+    alike = {case.id: case if subject.comparer.task else replace(case, kind="sample") for case in cases}
+    reference = replace(subject.reference, cases=alike)
     options = options.model_copy(update={"backend": environment.backend})
     with temporary_backend(model, inputs.platform, inputs.settings) as backend:
         comparator = Comparator(
-            model, reference, seen.comparer, on_cpu, backend, options, environment.similarity_source == "measured"
+            model, reference, subject.comparer, on_cpu, backend, options, environment.similarity_source == "measured"
         )
         progress.stage("Comparing outputs")
         scores = comparator.score(assignment)
-        problems = [*comparator.comparer.goals.shortfalls(scores), *filter(None, [scores.failure])]
+        problems = comparator.comparer.goals.shortfalls(scores)
         found = []
         if problems and request.mode != "model":
             found = find_faults(comparator, assignment, request.mode == "linear", request.find_all, progress)
-    if holdout:
-        found = [replace(item, sample=dict(enumerate(holdout.numbers)).get(item.sample, item.sample)) for item in found]
+    numbers = {key: pool.entries[key].number if key in pool.entries else place for place, key in enumerate(alike)}
     out = options.out or Path("studies", f"{path.stem}-debug")
     return DebugResult(
         passed=not problems,
         outputs={name: score.similarity for name, score in scores.outputs.items()},
         similarity_source=environment.similarity_source,
         problems=problems,
-        faults=[_save(comparator, fault, out) for fault in found],
+        faults=[_save(comparator, fault, numbers[fault.case], out) for fault in found],
         rescaled=furthest_first(exponents),
     )
 
@@ -161,7 +166,7 @@ def _refuse_unused_flags(options: Options, request: DebugRequest) -> None:
 def _calibrated(model: Model, options: Options, precision: Precision, progress: Progress) -> Inputs:
     """Returns the model with the scales that a search would give it, and the samples that did not set them."""
     asked = options.model_copy(update={"precisions": (FP32, precision)})
-    inputs = survey_model(load_inputs(model, asked), progress).inputs
+    inputs = survey_model(load_inputs(model, asked), progress).subject.inputs
     if not inputs.model.scales:
         raise InputError(f"{model.path} has no layer that can be {precision.name}, so there is nothing to debug.")
     return inputs
@@ -170,7 +175,7 @@ def _calibrated(model: Model, options: Options, precision: Precision, progress: 
 def _model(
     path: Path, options: Options, manifest: Manifest | None, progress: Progress
 ) -> tuple[Model, Sequence[Scaling]]:
-    """Returns the model with the manifest's exponents, or with those that `--rescale` finds, and these."""
+    """Returns the original model, and the manifest's exponents or those that `--rescale` finds."""
     if manifest and options.rescale:
         raise InputError("--manifest has its own exponents, or none. Drop --rescale.")
     model = load_matching(manifest, path, allow_new_weights=False)[0] if manifest else load_model(path)
@@ -180,7 +185,7 @@ def _model(
             exponents = found.exponents
         else:
             log.info(NOTHING_TO_RESCALE)
-    return replay(model, exponents).model, exponents
+    return model, exponents
 
 
 def _subject(
@@ -206,7 +211,7 @@ def _subject(
     return assignment.only(~pinned), options
 
 
-def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
+def _save(comparator: Comparator, found: Found, sample: int, out: Path) -> SavedFault:
     """Writes the fault into the first free `fault-N`, so that nothing is overwritten."""
     folder = next(path for number in itertools.count(1) if not (path := out / f"fault-{number}").exists())
     case, diagnosis = found.located.case, found.diagnosis
@@ -227,7 +232,7 @@ def _save(comparator: Comparator, found: Found, out: Path) -> SavedFault:
         nodes=[comparator.model.nodes[position].name for position in np.flatnonzero(diagnosis.nodes)],
         diagnosis=diagnosis.text,
         advice=diagnosis.advice,
-        sample=found.sample,
+        sample=sample,
         subgraph=[node.name for node in case.model.nodes],
         folder=folder,
         command=shlex.join([*words, *["--saturate"] * assignment.saturate]),

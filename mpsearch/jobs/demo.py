@@ -96,15 +96,15 @@ def demo_model() -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def write_demo(folder: Path) -> tuple[Path, Path]:
-    """Writes the model and its samples, and returns their paths. Other files of those names are left alone."""
-    samples = io.BytesIO()
-    np.save(samples, np.random.default_rng(1).standard_normal((SAMPLES, BATCH, STEPS, FEATURES), np.float32))
-    contents = {folder / "demo.onnx": demo_model().SerializeToString(), folder / "demo_samples.npy": samples.getvalue()}
+def write_demo(folder: Path) -> list[Path]:
+    """Writes the model, its samples and others to check on, and returns their paths. It overwrites no other file."""
+    contents, rng = {folder / "demo.onnx": demo_model().SerializeToString()}, np.random.default_rng(1)
+    for name, count in (("demo_samples.npy", SAMPLES), ("demo_unseen.npy", 2 * SAMPLES)):
+        np.save(samples := io.BytesIO(), rng.standard_normal((count, BATCH, STEPS, FEATURES), np.float32))
+        contents[folder / name] = samples.getvalue()
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
             raise InputError(f"{path} is not the demo's file, and will not be overwritten. Choose another --out.")
     for path, content in contents.items():
         write_atomically(path, content)
-    model, data = contents
-    return model, data
+    return list(contents)

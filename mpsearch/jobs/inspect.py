@@ -60,7 +60,7 @@ def _observe(model: Model, options: Options, progress: Progress) -> tuple[Shapes
     """The input shapes, all others, and with data the value ranges."""
     if options.data:
         samples, run = load_samples(input_specs(model), options), open_cpu(model, options.custom_ops)
-        peaks = make_reference(model, run, samples.search, progress).peaks
+        peaks = make_reference(model, run, [samples.data[key] for key in samples.data.entries], progress).peaks
         traced = trace(model, observed_shapes(run, samples.timing), lambda: samples.timing, options.custom_ops)
         return shapes_of(samples.timing), traced, peaks
     try:

@@ -1,10 +1,11 @@
 """`mpsearch optimize`, the main job."""
 
+import itertools
 import logging
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,22 +13,28 @@ from typing import Any
 import onnx
 
 from mpsearch.data.samples import brief_shapes
+from mpsearch.evidence.setup import load_inputs
 from mpsearch.jobs.workspace import Workspace, open_workspace
 from mpsearch.mend.simplified import simplify
 from mpsearch.model.load import GivenModel, as_file, load_model
 from mpsearch.records.formats import quantized_among
+from mpsearch.records.measurement import Choice
 from mpsearch.records.options import Options, with_settings
 from mpsearch.report import verdict
 from mpsearch.report.publish import Interrupted, Result, SearchResult
 from mpsearch.search.rescaling import beats_any_unscaled, find_rescaling, is_better, rescaled_survey
-from mpsearch.search.setup import Setup, Survey, load_inputs, prepare, require_something_to_search, survey_model
+from mpsearch.search.setup import prepare
 from mpsearch.search.stages import Search
+from mpsearch.search.survey import Survey, require_something_to_search, survey_model
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.store.logfile import logging_to
 from mpsearch.store.manifest import Manifest, require_libraries
 from mpsearch.store.recorded import with_recorded_search
 from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
+
+_MOST_MENDS = 3
+"""After so many counterexamples, a winner that fails gives way to the next point of the front."""
 
 log = logging.getLogger(__name__)
 
@@ -57,50 +64,64 @@ def run_optimize(path: Path, options: Options, progress: Progress, temporary: bo
         log.info("%s gives the goals and the build settings that no flag does.", options.from_manifest)
     require_something_to_search(inputs.model)
     log.info("QPS is taken at %s.", brief_shapes({name: item.opt for name, item in inputs.samples.shapes.items()}))
-    with open_workspace(path, inputs, temporary) as workspace:
+    with open_workspace(path, inputs, options, temporary) as workspace:
         if options.simplify:
             progress.stage("Simplifying")
-            inputs = replace(inputs, model=simplify(inputs.model, inputs.samples.search, options, workspace.folder))
-        survey = survey_model(inputs, progress, workspace.recorded_scales())
-        result = (_search_rescaled if options.rescale else _search)(workspace, survey, deadline, progress)
+            inputs = replace(inputs, model=simplify(inputs.model, inputs.samples.seen, options, workspace.folder))
+        result = _loop(workspace, survey_model(inputs, progress, workspace.recorded_scales()), deadline, progress)
     if deadline.cancelled.is_set():
         raise Interrupted(result)
     return result
 
 
-def _search(workspace: Workspace, survey: Survey, deadline: Deadline, progress: Progress) -> SearchResult:
-    with _searched(workspace, prepare(survey, deadline, progress), deadline, progress) as search:
-        return workspace.export(search)
-
-
-def _search_rescaled(workspace: Workspace, survey: Survey, deadline: Deadline, progress: Progress) -> SearchResult:
-    """Exports the better of both models. The original is not searched if the rescaled one beats all it could give."""
-    if (rescaling := workspace.recorded_rescaling()) is None:
-        with deadline.limited(None):
-            rescaling = find_rescaling(survey, deadline, progress)
-    if rescaling is None:
-        with _searched(workspace, prepare(survey, deadline, progress), deadline, progress) as search:
-            return workspace.export(search, [verdict.NOTHING_TO_RESCALE])
-    setup = prepare(rescaled_survey(survey, rescaling), deadline, progress)
-    with _searched(workspace, setup, deadline, progress) as scaled:
-        if (choice := workspace.choice(scaled)) is None or beats_any_unscaled(setup, choice):
-            return workspace.export(scaled)
-        log.info("The original model might do as well, so it is searched too.")
-        for meter in scaled.meters:
-            meter.close()
-        with suppress(OutOfTimeError):
-            deadline.check()
-            with _searched(workspace, prepare(survey, deadline, progress), deadline, progress) as plain:
-                if not is_better(setup, choice, workspace.choice(plain)):
-                    return workspace.export(plain, [verdict.RESCALING_WON_NOTHING])
-        return workspace.export(scaled, [verdict.RESCALING_NOT_COMPARED] * (not deadline.remaining()))
+def _loop(workspace: Workspace, survey: Survey, deadline: Deadline, progress: Progress) -> SearchResult:
+    """Searches, and checks the winner. A counterexample joins the cases, and the search goes round again."""
+    for mends in itertools.count():
+        survey = replace(survey, subject=survey.subject.with_counterexamples(workspace.counterexamples()))
+        with _best_search(workspace, survey, deadline, progress) as (search, notes):
+            may_mend = mends < _MOST_MENDS and not deadline.has_timed_out()
+            if winner := workspace.settle(search, survey.subject, may_mend):
+                return workspace.export(search, winner, notes)
+        del search
+        log.info("The winner has a counterexample, so the search goes on with it.")
+    raise AssertionError("the last round mends nothing")
 
 
 @contextmanager
-def _searched(workspace: Workspace, setup: Setup, deadline: Deadline, progress: Progress) -> Iterator[Search]:
-    with workspace.searching(setup, deadline, progress) as search, _cancelling_on_signals(deadline):
-        search.run()
-        yield search
+def _best_search(
+    workspace: Workspace, survey: Survey, deadline: Deadline, progress: Progress
+) -> Iterator[tuple[Search, list[str]]]:
+    """Yields the search of the original model or that of the rescaled one, with what the verdict should say of that.
+
+    The original is not searched if the rescaled one beats all that it could give.
+    """
+
+    @contextmanager
+    def searched(item: Survey) -> Iterator[Search]:
+        setup = prepare(item, deadline, progress)
+        with workspace.searching(setup, survey.subject, deadline, progress) as search, _cancelling_on_signals(deadline):
+            search.run()
+            yield search
+
+    def choice_of(search: Search) -> Choice | None:
+        return standings.choose() if (standings := workspace.standings(search)) else None
+
+    rescales = survey.subject.inputs.options.rescale
+    with deadline.limited(None):
+        rescaling = (workspace.recorded_rescaling() or find_rescaling(survey, deadline, progress)) if rescales else None
+    with searched(rescaled_survey(survey, rescaling) if rescaling else survey) as first, ExitStack() as stack:
+        best, notes = first, [verdict.NOTHING_TO_RESCALE] * (rescales and not rescaling)
+        if rescaling and (choice := choice_of(first)) and not beats_any_unscaled(first.setup, choice):
+            log.info("The original model might do as well, so it is searched too.")
+            for meter in first.meters:
+                meter.close()
+            with suppress(OutOfTimeError):
+                deadline.check()
+                if not is_better(first.setup, choice, choice_of(plain := stack.enter_context(searched(survey)))):
+                    best = plain
+            notes = [verdict.RESCALING_NOT_COMPARED] * (not deadline.remaining())
+            notes = notes if best is first else [verdict.RESCALING_WON_NOTHING]
+        yield best, notes
 
 
 @contextmanager

@@ -2,47 +2,47 @@
 
 import os
 import shlex
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from mpsearch.backends.isolation.runtime import ENGINE_FILE, RuntimeSettings
+from mpsearch.backends.isolation.runtime import ENGINE_FILE
 from mpsearch.backends.onnxruntime.cpu import runnable_part
-from mpsearch.backends.protocol import temporary_backend
+from mpsearch.backends.protocol import Engine, temporary_backend
 from mpsearch.backends.selection import select_platform
-from mpsearch.data.samples import read_samples
 from mpsearch.evidence.buildcheck import open_build_check
-from mpsearch.evidence.scoring import final_run, usable_for_validation
+from mpsearch.evidence.setup import Subject, observe_recorded, recorded_inputs
+from mpsearch.jobs.identity import require_same_metrics
+from mpsearch.model.ends import with_ends_of
 from mpsearch.model.graph import Model
-from mpsearch.model.inputs import input_specs
 from mpsearch.model.layers import identify
 from mpsearch.model.load import GivenModel, as_file
-from mpsearch.observe.blindness import require_judgeable
-from mpsearch.observe.feedback import feedback_of
-from mpsearch.observe.observation import open_observer
-from mpsearch.observe.reference import validation_reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, is_url
-from mpsearch.records.manifest import BuildSettings
+from mpsearch.records.evidence import Checks, Look
 from mpsearch.records.options import Options, make_options, only
-from mpsearch.records.study import Checks, Description, FinalRun, Request, Validation
-from mpsearch.report.publish import Result, SearchResult, publish, settle
-from mpsearch.report.results import StudyResults
+from mpsearch.records.study import Description, Request
+from mpsearch.report.publish import Remarks, Result, SearchResult, publish
 from mpsearch.rewrite.exponents import replay
-from mpsearch.similarity import Comparer
+from mpsearch.search.standings import Standings
+from mpsearch.search.winner import Examiner, settle
 from mpsearch.similarity.comparer import make_goals, with_output_names
 from mpsearch.similarity.task import require_useful_drop
 from mpsearch.store.command import flags, select_command
 from mpsearch.store.folder import MANIFEST, SIMPLIFIED, OutputFolder, files_read
 from mpsearch.store.manifest import Manifest, as_searched, load_for
+from mpsearch.store.migrations import scores_of
 from mpsearch.store.recorded import named_floor, with_recorded_metric
-from mpsearch.store.studies import open_study, require_same_metrics
+from mpsearch.store.studies import open_study
 from mpsearch.store.study import StoredStudy
 from mpsearch.system.libraries import libraries_loaded_by, require_same
 from mpsearch.system.progress import Deadline, Progress
 
-_GOALS = ("target_qps", "min_similarity", "max_drop")
-_SETTINGS = " ".join(_GOALS) + " validate_data metric output_metric task plugins custom_ops build_check out storage"
+_GOALS = ("target_qps", "min_similarity", "max_drop", "max_failure_rate")
+_SETTINGS = (
+    " ".join(_GOALS) + " data validate_data metric output_metric task plugins custom_ops build_check out storage"
+)
 
 
 def select(
@@ -67,7 +67,9 @@ def run_select(
         storage = study.database.label if options.storage else None
         reach = select_command(path, storage, model_path, None if target is source else target.path)
         goals = flags(options, (*_GOALS, "plugins"))
-        checked = flags(options, ("validate_data", "metric", "output_metric", "task", "custom_ops", "build_check"))
+        checked = flags(
+            options, ("data", "validate_data", "metric", "output_metric", "task", "custom_ops", "build_check")
+        )
         again = shlex.join([*reach, *goals, *checked, *(() if trial is None else ("--trial", str(trial)))])
         request = request.model_copy(update={"command": f"{request.command}\n{again}"})
         model = load_for(description.build, model_path or _recorded_model(study, request, path))
@@ -77,65 +79,73 @@ def run_select(
             )
         model = as_searched(model, description.build, description.scales)
         model = replay(model, description.exponents).model
-        checks = _known_checks(study, source)
-        if options.model_fields_set & {"metric", "output_metric", "task"} and not options.validate_data:
-            raise InputError(
-                "select cannot change the metric or the task. Name the study's own only for --validate-data."
-            )
-        validator = _Validator(model, description, request, options) if options.validate_data else None
-        inputs = [*model.files, *files_read(options)]
+        if options.model_fields_set & {"metric", "output_metric", "task"} and not _sources(options, request):
+            raise InputError("select cannot change the metric or the task. Name the study's own only with samples.")
+        scaled, inputs = replay(model, description.exponents).model, [*model.files, *files_read(options)]
+        standings = Standings.of(scaled, study, request, _known_checks(study, source))
+        standings.choose(trial)
+        subject, warnings = _subject(model, description, request, options, progress)
+
+        def build(assignment: Assignment) -> Engine:
+            assert subject is not None
+            engine = source.engines(description.identity) / assignment.key / ENGINE_FILE
+            kept, runs = {assignment: engine} if engine.exists() else {}, with_ends_of(scaled, subject.inputs.model)
+            backend = temporary_backend(runs, subject.inputs.platform, subject.inputs.settings, kept)
+            return stack.enter_context(backend).build(assignment)
+
         with target.claimed(description.identity, storage, inputs, study.published() if target is source else None):
-            with open_build_check(model, description, options, target.scratch, Deadline(), progress) as check:
-                winner = settle(StudyResults.of(model, study, request, checks), check, trial)
-            point, final = winner.choice.point, FinalRun()
-            if validator:
-                build, engines = winner.results.build_settings(point), source.engines(description.identity)
-                final = validator.run(point.assignment, build, engines, progress)
-            elif checks.validations and point.trial not in checks.validations:
-                unchecked = f"Trial {point.trial} was not run on the validation samples. Pass --validate-data."
-                final = FinalRun(warnings=(unchecked,))
-            return publish(winner, final, source, target, [*reach, *goals])
+            examiner = Examiner(subject, build, deadline := Deadline(), progress, first_look=standings.checks.spent)
+            with (
+                ExitStack() as stack,
+                open_build_check(scaled, description, options, target.scratch, deadline, progress) as check,
+            ):
+                winner = settle(standings, examiner, check, trial)
+            assert winner is not None
+            return publish(winner, Remarks([*reach, *goals], warnings=warnings), source, target)
 
 
-class _Validator:
-    """Runs a point on `--validate-data`, with the study's backend and metrics."""
+def _sources(options: Options, request: Request) -> dict[str, Sequence[Any]]:
+    """Returns the samples that the options name, and else those of the search, as far as they are still there."""
+    recorded = {
+        key: [path for path in getattr(request, key) if Path(path).exists()] for key in ("data", "validate_data")
+    }
+    return {key: found for key, paths in recorded.items() if (found := getattr(options, key) or tuple(paths))}
 
-    def __init__(self, model: Model, description: Description, request: Request, options: Options) -> None:
-        backend, goals, profiles = description.environment.backend, request.goals, description.build.profiles
+
+def _subject(
+    model: Model, description: Description, request: Request, options: Options, progress: Progress
+) -> tuple[Subject | None, list[str]]:
+    """Returns what to check a point on. Where the study's own samples cannot be used, it returns a warning instead."""
+    if not (sources := _sources(options, request)):
+        return None, []
+    backend, goals = description.environment.backend, request.goals
+    try:
         require_same(description.build, options, *libraries_loaded_by(backend))
-        self._model, self._options = runnable_part(model, backend, options.custom_ops), options
-        named, settings = with_output_names(options, self._model.compared), description.metric_settings
-        scoring = with_recorded_metric(named, description.metric, settings, goals, request.output_floor)
-        self._comparer = Comparer(self._model.compared, scoring).knowing(description.output_kinds)
-        self._feedback = feedback_of(self._model, scoring, profiles)
+        model = runnable_part(model, backend, options.custom_ops)
+        named = with_output_names(options.model_copy(update=sources), model.compared)
+        scoring = with_recorded_metric(
+            named, description.metric, description.metric_settings, goals, request.output_floor
+        )
         require_same_metrics(description.identity, scoring)
-        samples = read_samples(options.validate_data, input_specs(model), scoring)
-        self._samples, self._warnings = usable_for_validation(samples, backend, profiles)
-        recorded = options.model_copy(update={"backend": backend, "precisions": description.precisions})
-        self._platform = select_platform(recorded, description.environment)
-
-    def run(self, assignment: Assignment, build: BuildSettings, engines: Path, progress: Progress) -> FinalRun:
-        settings = RuntimeSettings(build, self._options.custom_ops, self._options.plugins)
-        model, engine = self._model, engines / assignment.key / ENGINE_FILE
-        if not self._samples:
-            return FinalRun(warnings=self._warnings)
-        with open_observer(model, self._platform, settings) as observer:
-            unseen = validation_reference(model, observer.run, self._samples, progress, self._feedback)
-        require_judgeable(unseen, self._comparer, validates=True)
-        kept = {assignment: engine} if engine.exists() else {}
-        with temporary_backend(model, self._platform, settings, kept) as backend:
-            final = final_run(lambda: backend.build(assignment), None, unseen, self._comparer, self._options)
-        return final.model_copy(update={"warnings": self._warnings})
+        recorded = goals.model_dump(include={"objective", "target_qps", "max_failure_rate"})
+        scoring = scoring.model_copy(update=recorded | {"backend": backend, "precisions": description.precisions})
+        inputs = recorded_inputs(model, scoring, description.build, select_platform(scoring, description.environment))
+        return observe_recorded(inputs, description.output_kinds, progress), []
+    except InputError as error:
+        if options.data or options.validate_data or options.model_fields_set & {"metric", "output_metric", "task"}:
+            raise
+        return None, [f"The point was not checked on the study's samples. {error}"]
 
 
 def _known_checks(study: StoredStudy, source: OutputFolder) -> Checks:
     """The first release kept the result on --validate-data in the manifest alone."""
-    checks = study.checks()
+    checks, request = study.checks(), study.request()
     with suppress(InputError):
-        if study.description.identity.is_first and not checks.validations:
+        if study.description.identity.is_first and request and not checks.looks:
             result = Manifest.load(source.path / MANIFEST).result
             if result.validation_similarity is not None:
-                return checks.with_validation(result.trial, Validation(similarity=result.validation_similarity))
+                scores = scores_of(dict.fromkeys(request.goals.floors, result.validation_similarity))
+                return checks.with_look(Look(trial=result.trial, validation=scores))
     return checks
 
 
@@ -148,7 +158,9 @@ def _with_goals(study: StoredStudy, options: Options, path: Path) -> Request:
         raise InputError(f"--max-drop needs a study with a task, and that of {path} has none.")
     if "max_drop" in given and not any(last.goals.floors.values()) and "min_similarity" not in given:
         require_useful_drop(given["max_drop"], description.drop_when_broken)
-    settings = last.goals.model_dump(include={"objective", "target_qps", "max_drop"}) | {"metric": description.metric}
+    settings = last.goals.model_dump(include={"objective", "target_qps", "max_drop", "max_failure_rate"}) | {
+        "metric": description.metric
+    }
     settings |= {"min_similarity": named_floor(last.goals, description.metric)} | given
     settings |= {"task": description.metric_settings.task}
     settings |= {"output_metric": description.metric_settings.output_metric, "output_floor": last.output_floor}

@@ -4,37 +4,30 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import Engine, temporary_backend
 from mpsearch.backends.selection import select_platform
-from mpsearch.data.profiles import corner_of
-from mpsearch.data.samples import read_samples
-from mpsearch.data.shapes import resized
-from mpsearch.evidence.copies import run_on_copies
-from mpsearch.evidence.scoring import score_run, why_unusable
+from mpsearch.evidence.check import Claim, check
+from mpsearch.evidence.scoring import why_unusable
+from mpsearch.evidence.setup import Subject, observe_recorded, recorded_inputs
 from mpsearch.model.ends import with_ends_of
-from mpsearch.model.inputs import input_specs
+from mpsearch.model.kinds import Kind
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import GivenModel, as_file
-from mpsearch.observe.feedback import feedback_of
-from mpsearch.observe.observation import open_observer, padded_variants
-from mpsearch.observe.reference import Reference, make_reference, open_outputs
 from mpsearch.records.errors import CandidateError, InputError
+from mpsearch.records.evidence import Evidence, Look, Status
 from mpsearch.records.manifest import TaskOutcome
-from mpsearch.records.measurement import Environment, SimilaritySource, Timing
+from mpsearch.records.measurement import Environment, Scores, SimilaritySource, Timing
 from mpsearch.records.options import Options, only
-from mpsearch.records.signature import profile_for
 from mpsearch.report.engine_layers import about_engine
-from mpsearch.report.verdict import not_checked, on_copies
+from mpsearch.report.verdict import missed_by, not_checked, status_in_words
 from mpsearch.rewrite.exponents import replay
-from mpsearch.similarity import Comparer
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
 from mpsearch.store.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries
@@ -44,16 +37,20 @@ from mpsearch.system.libraries import libraries_loaded_by
 from mpsearch.system.progress import Deadline, Progress
 
 _SETTINGS = """data backend devices plugins custom_ops metric min_similarity output_metric labels task max_drop
-    feed_back steps"""
-_SECONDS_OF_COPIES = 60
+    max_failure_rate feed_back steps"""
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It passed if `missed` is empty."""
+    """What `verify` found. Every goal is met if `missed` is empty."""
 
-    similarity: float
+    status: Status
+    evidence: Evidence
+    verdict: str
+    """The status and the evidence in a sentence."""
+    similarity: float | None
+    """None if the model does not build or run."""
     similarity_source: SimilaritySource
     min_similarity: float
     floors: dict[str, float]
@@ -113,38 +110,39 @@ def run_verify(
     model = runnable_part(model, platform.environment.backend, options.custom_ops)
     scaled = with_ends_of(scaled, model)
     options = recorded_metric(manifest, with_output_names(options, model.compared))
-    comparer, samples = Comparer(model.compared, options), read_samples(options.data, input_specs(model), options)
-    if platform.environment.backend == "tensorrt" and any(profile_for(s, build.profiles) is None for s in samples):
+    rate = options.max_failure_rate or manifest.result.max_failure_rate
+    inputs = recorded_inputs(model, options.model_copy(update={"max_failure_rate": rate}), build, platform)
+    if inputs.outside(inputs.samples.data):
         raise InputError("Some samples lie outside the manifest's min and max shapes, so the engine cannot run them.")
-    settings, assignment = RuntimeSettings(build, options.custom_ops, options.plugins), assignment.only(scaled.flexible)
     # The recorded sizes of the outputs' parts do not hold for other weights.
     kinds = manifest.result.output_kinds if identity.sha256 == manifest.model.sha256 else {}
-    with open_observer(model, platform, settings) as observer:
-        feedback = feedback_of(model, options, build.profiles)
-        reference = make_reference(model, observer.run, samples, progress, feedback=feedback)
-        seen = observer.observe(reference, comparer, build.profiles, kinds=kinds, also=padded_variants(reference))
-    reference, comparer = seen.reference, seen.comparer
-    can_shift = observer.on_cpu and any(comparer.goals.floors.values())
-    timing, layers, shifted, target = None, None, None, manifest.result.target_qps
+    subject, assignment = observe_recorded(inputs, kinds, progress), assignment.only(scaled.flexible)
+    goals, data, target = subject.comparer.goals, manifest.data, manifest.result.target_qps
+    changed = assignment.precisions or manifest.exponents or build.fp16_io or build.replaces_pairs
+    rounds = build.tf32 and platform.kernels.tf32 and any(node.kind is Kind.HEAVY for node in model.nodes)
+    unnamed = data.count * (data.source == "real" and data.steered is None)
+    claim, timing, layers = (
+        Claim(data.steered or frozenset(), unnamed, exact=not (changed or rounds), named=True),
+        None,
+        None,
+    )
     unusable: dict[str, str] = {}
-    with temporary_backend(scaled, platform, settings, {assignment: engine_file} if engine_file else {}) as backend:
+    with temporary_backend(
+        scaled, platform, inputs.settings, {assignment: engine_file} if engine_file else {}
+    ) as backend:
         try:
             with closing(backend.build(assignment)) as engine:
-                unusable = _unusable_padding(engine, lambda: backend.build(scaled.all_fp32()), reference, comparer)
-                scores, layers = score_run(engine.run, reference, comparer, unusable), engine.layers
-                if not scores.failure:
-                    timing = engine.time(resized(samples[0], corner_of(build.shapes, "opt")))
-                if can_shift and not scores.failure and not comparer.goals.shortfalls(scores):
-                    exact = open_outputs(model, options.custom_ops)
-                    shifted = run_on_copies(model, reference, comparer, exact, engine.run, Deadline(_SECONDS_OF_COPIES))
+                unusable = _unusable_padding(engine, lambda: backend.build(scaled.all_fp32()), subject)
+                look, layers = (
+                    check(subject, engine.run, replace(claim, unusable=unusable), Deadline(), progress),
+                    engine.layers,
+                )
+                timing = engine.time(inputs.samples.timing) if look.scores and not look.scores.failure else None
         except CandidateError as error:
-            scores = comparer.failed(error)
-    missed = [f"The {sentence}." for sentence in comparer.goals.shortfalls(scores)]
-    missed += [f"The model does not run: {scores.failure}"] if scores.failure else []
-    if shifted and shifted.failed:
-        missed.append(f"It {on_copies(shifted, comparer.goals, platform.environment.similarity_source)}.")
-    elif shifted:
-        log.info("It holds on %d shifted copies of your samples.", shifted.copies)
+            crash = Scores.of_failure(error)
+            look = Look(status="failed", scores=crash, refutations=(f"The {goals.shortfalls(crash)[0]}.",))
+    scores, missed = look.scores, missed_by(look)
+    assert scores is not None
     if target and timing and timing.interval and (low := timing.interval[0]) < target:
         missed.append(
             f"The lower bound of the measured QPS is {low:,.1f}, {1 - low / target:.1%} short of {target:,.10g}."
@@ -153,31 +151,33 @@ def run_verify(
     for note in notes:
         log.info(note)
     return Verification(
-        similarity=scores.similarity,
+        status=look.status,
+        evidence=look.evidence,
+        verdict=status_in_words(look, platform.environment.similarity_source),
+        similarity=None if scores.failure else scores.similarity,
         similarity_source=platform.environment.similarity_source,
-        min_similarity=comparer.goals.min_similarity,
-        floors=comparer.goals.floors,
-        task=task_outcome(options.task, comparer.goals, scores),
+        min_similarity=goals.min_similarity,
+        floors=goals.floors,
+        task=task_outcome(options.task, goals, scores),
         timing=timing,
         target_qps=target,
         environment=platform.environment,
         differences=recorded.differences(platform.environment),
         missed=missed,
-        warnings=(*seen.warnings, *not_checked(unusable), *unfused),
+        warnings=(*subject.warnings, *not_checked(unusable), *unfused),
     )
 
 
-def _unusable_padding(
-    engine: Engine, build_fp32: Callable[[], Engine], reference: Reference, comparer: Comparer
-) -> dict[str, str]:
+def _unusable_padding(engine: Engine, build_fp32: Callable[[], Engine], subject: Subject) -> dict[str, str]:
     """Returns the padded samples that FP32 fails too on this backend, each with the cause, as the search does.
 
     A build takes minutes, so FP32 is built only if the engine fails on one. If it does not build, nothing is excused.
     """
-    padded = (index for index, variant in reference.variants.items() if variant.kind in ("padding", "empty row"))
-    if failing := [index for index in padded if why_unusable(engine.run, reference, comparer, index)]:
+    reference, comparer = subject.reference, subject.comparer
+    padded = reference.of_kind("padding", "empty row")
+    if failing := [case for case in padded if why_unusable(engine.run, reference, comparer, case)]:
         with suppress(CandidateError), closing(build_fp32()) as fp32:
-            causes = {reference.labels[index]: why_unusable(fp32.run, reference, comparer, index) for index in failing}
+            causes = {case.label: why_unusable(fp32.run, reference, comparer, case) for case in failing}
             return {label: cause for label, cause in causes.items() if cause}
     return {}
 

@@ -7,41 +7,51 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from mpsearch.data.sources import paths_among
 from mpsearch.evidence.buildcheck import open_build_check
+from mpsearch.evidence.counting import keys_among
+from mpsearch.evidence.setup import Inputs, Subject
+from mpsearch.jobs.identity import describe, identify_study, marks_of
 from mpsearch.model.layers import identify
 from mpsearch.model.load import load_model
+from mpsearch.records.evidence import BuildOutcome, Look
+from mpsearch.records.formats import label
 from mpsearch.records.manifest import Scale
-from mpsearch.records.measurement import Choice, find_origin
-from mpsearch.records.study import CLAMPED_WITH_ROOM, RESCALED, TF32_OFF, Request, Rescaling
-from mpsearch.report.publish import SearchResult, checked_further, publish, settle
-from mpsearch.report.results import StudyResults
+from mpsearch.records.measurement import Point, find_origin
+from mpsearch.records.options import Options
+from mpsearch.records.study import Request, Rescaling
+from mpsearch.report.publish import Remarks, SearchResult, publish
+from mpsearch.report.results import manifest_of, reasons_of
+from mpsearch.report.verdict import TIMED_OUT
 from mpsearch.search.advice import (
+    advice_on_choices,
     advice_on_floor,
     advice_on_fp16_io,
     advice_on_padding,
     advice_to_rescale,
     judgement_of_list,
 )
+from mpsearch.search.choice import judge
 from mpsearch.search.meters import open_meters
-from mpsearch.search.setup import Inputs, Setup
+from mpsearch.search.setup import Setup
 from mpsearch.search.stages import Search
+from mpsearch.search.standings import Standings
+from mpsearch.search.winner import Examiner, Winner, settle
 from mpsearch.store.command import flags, optimize_command, select_command
 from mpsearch.store.database import Database, without_password
 from mpsearch.store.folder import OutputFolder, files_read
+from mpsearch.store.manifest import Manifest
 from mpsearch.store.studies import (
     author_of,
     default_folder,
     earlier_fronts,
     find_study,
-    identify_study,
     open_database,
-    recorded_rescaling,
-    recorded_scales,
+    related,
     resume_or_create,
 )
 from mpsearch.store.study import StoredStudy
-from mpsearch.store.trials import Worker
-from mpsearch.store.workers import TrialRecorder, Workers
+from mpsearch.store.workers import TrialRecorder, Worker, Workers
 from mpsearch.system.files import staged
 from mpsearch.system.progress import Deadline, Progress
 
@@ -49,11 +59,11 @@ from mpsearch.system.progress import Deadline, Progress
 class Workspace:
     """`open_workspace` makes one, and refuses a folder or a study that does not fit before any long work."""
 
-    def __init__(self, path: Path, inputs: Inputs, stack: ExitStack, temporary: bool) -> None:
+    def __init__(self, path: Path, inputs: Inputs, asked: Options, stack: ExitStack, temporary: bool) -> None:
         """A model whose file is `temporary` is kept in the folder, where `select` finds it."""
         options, self._inputs, self._stack, self._path = inputs.options, inputs, stack, path
         self._storage = without_password(options.storage) if options.storage else None
-        self._studies: dict[Search, StoredStudy] = {}
+        self._asked = asked
         self._model = identify(inputs.model)
         self._identity = identify_study(self._model, inputs)
         self.folder = OutputFolder(options.out or default_folder(path, self._identity))
@@ -76,92 +86,137 @@ class Workspace:
     def _database(self) -> Database:
         return self._stack.enter_context(open_database(self.folder, self._inputs.options.storage))
 
+    @property
+    def _kin(self) -> list[StoredStudy]:
+        return related(self._database, self._identity) if self._storage or self.folder.study.exists() else []
+
     def recorded_rescaling(self) -> Rescaling | None:
-        exists = self._storage or self.folder.study.exists()
-        return recorded_rescaling(self._database, self._identity) if exists else None
+        """All workers and later runs take the first one's exponents, since another CPU might give others."""
+        return next(filter(None, (study.description.rescaling for study in self._kin)), None)
 
     def recorded_scales(self) -> tuple[Scale, ...]:
-        exists = self._storage or self.folder.study.exists()
-        return recorded_scales(self._database, self._identity) if exists else ()
+        """As with the exponents, the first worker's count. An earlier release set its scales on other samples."""
+        return next((study.description.scales for study in self._kin if study.description.identity.is_current), ())
+
+    def counterexamples(self) -> list[str]:
+        """Returns the ids of the inputs that have refuted a point of this run, and would under today's goals."""
+        looks, goals = (look for study in self._kin for look in study.checks().looks), self._inputs.comparer.goals
+        return [key for look in looks if look.judged_by(goals)[0] for key in look.counterexamples]
 
     @contextmanager
-    def searching(self, setup: Setup, deadline: Deadline, progress: Progress) -> Iterator[Search]:
+    def searching(self, setup: Setup, original: Subject, deadline: Deadline, progress: Progress) -> Iterator[Search]:
         """Makes or joins the study, and yields this worker's search in it."""
         model, options, folder = setup.inputs.model, setup.inputs.options, self.folder
         searched = identify(load_model(model.path)) if options.simplify else self._model
-        marks = {
-            TF32_OFF: setup.inputs.settings.build.tf32 != options.tf32,
-            RESCALED: setup.survey.rescaling,
-            CLAMPED_WITH_ROOM: model.clamp_to,
-        }
-        identity = self._identity.marked(*(mark for mark, applies in marks.items() if applies))
-        study = resume_or_create(self._database, setup, identity, searched)
+        identity, environment = self._identity.marked(marks_of(setup)), setup.inputs.platform.environment
+        speed = (
+            f"QPS ({environment.speed_label()})"
+            if options.objective == "qps"
+            else f"{label(*options.precisions)} share"
+        )
+        description = describe(setup, identity, searched, original.inputs.model.scales)
+        study = resume_or_create(self._database, description, [speed, f"similarity ({environment.similarity_source})"])
         folder.follow(identity)
-        self._request = Request(
+        request = self._request = Request(
             goals=setup.problem.goals,
             output_floor=options.output_floor,
             model_path=str(_lasting_path(model.path if options.simplify else self._path, len(model.files) > 1)),
-            command=optimize_command(
-                self._path, setup.inputs.asked.model_copy(update={"out": folder.path}), self._storage
-            ),
-            sample_names=setup.inputs.samples.names,
+            command=optimize_command(self._path, self._asked.model_copy(update={"out": folder.path}), self._storage),
+            sample_names={case.id: case.label for case in setup.reference.samples},
+            data=paths_among(options.data),
+            validate_data=paths_among(options.validate_data),
         )
-        study.save(self._request)
-        setup = replace(setup, seeds=[*setup.seeds, *earlier_fronts(self._database, identity)])
+        study.save(request)
+        self._note_what_steers(study, original)
+        seeds = [*setup.survey.seeds, *earlier_fronts(self._database, identity)]
+        setup = replace(setup, survey=replace(setup.survey, seeds=seeds))
+
+        def manifest_of_trial(point: Point, points: list[Point]) -> Manifest:
+            standings = Standings(model, study, request, study.checks(), [*points, point], [])
+            unchecked = f"Written during the search, with no check. `mpsearch select --trial {point.trial}` makes one."
+            look, build = standings.concluded(point, Look()), BuildOutcome(warnings=(unchecked,))
+            return manifest_of(Winner(standings, judge(point, [], request.goals), look, build))
+
         workers = Workers(study, deadline)
-        recorder = TrialRecorder(study, workers, model, self._request, folder.artifacts)
-        engines = folder.engines(identity)
-        with workers.beating(), open_meters(setup, engines, folder.timing_cache, deadline) as meters:
-            self._studies[search := Search(setup, Worker(study, recorder, workers, deadline, progress), meters)] = study
-            yield search
+        recorder = TrialRecorder(study, workers, request.goals, folder.artifacts, manifest_of_trial)
+        with workers.beating(), open_meters(setup, folder.engines(identity), folder.timing_cache, deadline) as meters:
+            yield Search(setup, Worker(study, recorder, workers, deadline, progress), meters)
 
-    def choice(self, search: Search) -> Choice | None:
-        """Returns the point that a search would export if it builds; None if not even FP32 was measured."""
-        study = self._studies[search]
-        if not find_origin(study.points(), "fp32"):
-            return None
-        results = StudyResults.of(search.setup.inputs.model, study, self._request, study.checks())
-        with search.worker.deadline.limited(None):
-            checked = checked_further(results, search)
-        if checked is not results:
-            study.save(checked.checks)
-        return checked.choose()
+    def _note_what_steers(self, study: StoredStudy, original: Subject) -> None:
+        samples, checks = original.inputs.samples, study.checks()
+        steering = map(samples.data.__getitem__, [*(item.id for item in samples.seen), *samples.calibrating])
+        steered = checks.steered | keys_among(
+            steering if samples.identity.source == "real" else (), original.reference.batch
+        )
+        kin = [item.checks() for item in self._kin if item.description.identity != study.description.identity]
+        unnamed = checks.unnamed | {"earlier-study": samples.identity.count * (samples.identity.source == "real")}
+        if self._asked.from_manifest:
+            data = Manifest.load(self._asked.from_manifest).data
+            steered |= data.steered or frozenset()
+            unnamed["manifest"] = data.count * (data.source == "real" and data.steered is None)
+        update = {
+            "steered": steered.union(*(item.all_steered for item in kin)),
+            "unnamed": unnamed,
+            "spent_by_kin": sum(item.spent - item.spent_by_kin for item in kin),
+        }
+        if (grown := checks.model_copy(update=update)) != checks:
+            study.save(grown)
 
-    def export(self, search: Search, notes: Sequence[str] = ()) -> SearchResult:
-        """Settles on a winner that builds, runs it once more, and publishes it. Only a signal cuts this short."""
-        study, inputs, deadline = self._studies[search], search.setup.inputs, search.worker.deadline
-        progress = search.worker.progress
-        if deadline.cancelled.is_set() and not find_origin(study.points(), "fp32"):
+    def standings(self, search: Search) -> Standings | None:
+        """Returns None if not even FP32 was measured."""
+        study = search.worker.study
+        measured = find_origin(study.points(), "fp32")
+        return Standings.of(search.setup.inputs.model, study, self._request, study.checks()) if measured else None
+
+    def settle(self, search: Search, original: Subject, mends: bool) -> Winner | None:
+        """Returns None if the search `mends`, and has a new counterexample. Only a signal cuts this short."""
+        inputs, deadline, progress = search.setup.inputs, search.worker.deadline, search.worker.progress
+        if (standings := self.standings(search)) is None:
             raise KeyboardInterrupt
-        results = StudyResults.of(inputs.model, study, self._request, study.checks())
+        description, examiner = (
+            standings.study.description,
+            Examiner(original, search.meters[0].build, deadline, progress),
+        )
         with (
             deadline.limited(None),
             open_build_check(
-                inputs.model, study.description, inputs.options, self.folder.scratch, deadline, progress
+                inputs.model, description, inputs.options, self.folder.scratch, deadline, progress
             ) as check,
         ):
-            winner = settle(results, check, search=search)
-        progress.stage("Exporting")
+            return settle(standings, examiner, check, search=search, mends=mends)
+
+    def export(self, search: Search, winner: Winner, notes: Sequence[str]) -> SearchResult:
+        """Publishes the winner, with what other flags would win."""
+        setup, deadline, options = search.setup, search.worker.deadline, search.setup.inputs.options
+        standings, choice, study = winner.standings, winner.choice, winner.standings.study
+        search.worker.progress.stage("Exporting")
         with self.folder.exclusive():
-            final = search.run_again(winner.choice.point)
-            setup, choice, reasons = search.setup, winner.choice, winner.results.reasons(winner.choice)
+            with deadline.limited(None):
+                metrics, worst_case = search.run_again(choice.point)
+            if worst_case is not None:
+                worst_cases = standings.checks.worst_cases | {choice.point.trial: worst_case}
+                standings = replace(standings, checks=standings.checks.model_copy(update={"worst_cases": worst_cases}))
+            reasons = reasons_of(standings, choice)
             notes = [
                 *notes,
-                *judgement_of_list(setup, choice, winner.results.points),
-                *(() if inputs.options.rescale else advice_to_rescale(setup, choice, reasons, deadline)),
+                *judgement_of_list(setup, choice, standings.points),
+                *advice_on_choices(setup, choice, reasons),
+                *(() if options.rescale else advice_to_rescale(setup, choice, reasons, deadline)),
                 *advice_on_fp16_io(setup, choice, reasons),
                 *advice_on_padding(setup, choice, study.findings(setup.problem.move.target), deadline),
             ]
-            # The advice knows only the search's samples, so it would be wrong where others have ruled out 8 bits.
-            checked = {choice.point.trial, *winner.results.checks.on_calibration, *winner.results.checks.rare_errors}
-            quantized = any(p.assignment.quantized.any() for p in winner.results.points if p.trial in checked)
-            advises = not quantized and choice.target_status != "met"
-            for target, problem in search.problems.items():
-                if advises and problem.move.quantizes and (findings := study.findings(target)):
+            # The advice knows only the search's cases, so it would be wrong where others have ruled out 8 bits.
+            quantized = any(
+                p.assignment.quantized.any() for p in standings.points if p.refutation or p.trial == choice.point.trial
+            )
+            for target, problem in search.problems.items() if not quantized and choice.target_status != "met" else ():
+                if problem.move.quantizes and (findings := study.findings(target)):
                     notes += advice_on_floor(setup, problem, findings, deadline)
             self.folder.follow(study.description.identity)
-            select = [*select_command(self.folder.path, self._storage, None, None), *flags(inputs.options, ["plugins"])]
-            return publish(winner, final.model_copy(update={"notes": tuple(notes)}), self.folder, self.folder, select)
+            select = [*select_command(self.folder.path, self._storage, None, None), *flags(options, ["plugins"])]
+            timed_out = options.timeout and standings.stopped_early and not choice.point.assignment.precisions
+            remarks = Remarks(select, metrics, notes, search.meters[0].warnings, [TIMED_OUT] if timed_out else ())
+            return publish(replace(winner, standings=standings), remarks, self.folder, self.folder)
 
 
 def _lasting_path(path: Path, has_data_files: bool) -> Path:
@@ -170,6 +225,6 @@ def _lasting_path(path: Path, has_data_files: bool) -> Path:
 
 
 @contextmanager
-def open_workspace(path: Path, inputs: Inputs, temporary: bool = False) -> Iterator[Workspace]:
+def open_workspace(path: Path, inputs: Inputs, asked: Options, temporary: bool = False) -> Iterator[Workspace]:
     with ExitStack() as stack:
-        yield Workspace(path, inputs, stack, temporary)
+        yield Workspace(path, inputs, asked, stack, temporary)

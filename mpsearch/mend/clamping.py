@@ -15,12 +15,11 @@ from mpsearch.model.flow import reachable, reversed_links, value_sources
 from mpsearch.model.graph import Model
 from mpsearch.model.kinds import KEEPS_VALUES, Kind
 from mpsearch.model.magnitudes import peak
-from mpsearch.observe.reference import Reference
+from mpsearch.observe.reference import Case, Reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FORMATS, FP16, Mask
 from mpsearch.records.options import Options
-from mpsearch.search.problem import Problem
 from mpsearch.similarity.comparer import Comparer
 
 _WITH_ROOM = 49152.0
@@ -30,21 +29,21 @@ _SELECTS = KEEPS_VALUES | {"Concat", "Gather", "Slice", "Tile", "Trilu", "Where"
 
 def clamp_with_room(model: Model, reference: Reference, comparer: Comparer, options: Options) -> float | None:
     """Returns a value below FP16's largest only if that keeps a padded sample finite which otherwise is not."""
-    padded = [index for index, variant in reference.variants.items() if variant.kind in ("padding", "empty row")]
+    padded = reference.of_kind("padding", "empty row")
     # Only the nodes that the mask passes through are tried, so that no other fault can hide this one.
     assignment = Assignment.of(masked_nodes(model, reference))
     if not padded or not assignment.precisions:
         return None
 
-    def not_finite(clamp_to: float | None, indices: Sequence[int]) -> list[int]:
+    def not_finite(clamp_to: float | None, cases: Sequence[Case]) -> list[Case]:
         clamped = replace(model, clamp_to=clamp_to)
         at_risk = set(_masked_tensors(model, reference)) - with_room(clamped, reference, comparer, options.headroom)
         emulator, failing = Emulator(clamped, Kernels(), options.custom_ops, {FP16: at_risk}, on_demand=True), []
-        for index in indices:
-            stresses = comparer.skips_padding and reference.variants[index].kind == "padding"
-            actual = emulator.run(assignment, reference.samples[index], options.headroom if stresses else 1.0)
-            if not all(item.similarity for item in comparer.finite_row(reference.outputs[index], actual).values()):
-                failing.append(index)
+        for case in cases:
+            stresses = comparer.skips_padding and case.kind == "padding"
+            actual = emulator.run(assignment, case.sample, options.headroom if stresses else 1.0)
+            if not all(item.similarity for item in comparer.finite_row(case.outputs, actual).values()):
+                failing.append(case)
         return failing
 
     with suppress(CandidateError):
@@ -64,19 +63,17 @@ def _masked_tensors(model: Model, reference: Reference) -> list[str]:
     return [name for name, top in reference.peaks.items() if 2 * top.magnitude > least]
 
 
-def keeping_the_clamp(problem: Problem, reference: Reference, in_range: Mask) -> Problem:
-    """Pins the nodes that make a mask which needs its room, up to where it meets the scores.
+def mask_makers(model: Model, reference: Reference) -> Mask:
+    """Marks the nodes that make a mask which needs its room, up to where it meets the scores.
 
     Made in FP32, it would be infinite for its FP16 readers, and they would be blamed for that.
     """
-    model = problem.model
-    if not model.clamp_to or problem.move.target is not FP16:
-        return problem
+    if not model.clamp_to:
+        return model.mask()
     products = (name for node in model.nodes if node.kind is Kind.HEAVY for name in node.writes)
     scored = reachable(products, reversed_links(value_sources(model)))
     made = (name for name in _masked_tensors(model, reference) if name in model.writer and name not in scored)
-    makers = model.mask(model.writer[name].position for name in made)
-    return replace(problem, pinned_fp16=problem.pinned_fp16 | (makers & in_range))
+    return model.mask(model.writer[name].position for name in made)
 
 
 def with_room(model: Model, reference: Reference, comparer: Comparer, headroom: float) -> set[str]:

@@ -15,7 +15,7 @@ from mpsearch.model.load import load_model
 from mpsearch.observe.reference import run_checked
 from mpsearch.records.errors import CandidateError, InputError, brief
 from mpsearch.records.options import Options
-from mpsearch.records.signature import Sample
+from mpsearch.records.signature import CaseInput
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.similarity.metrics import compare
 from mpsearch.store.folder import SIMPLIFIED, SIMPLIFIED_FILES, OutputFolder
@@ -25,7 +25,7 @@ _SAME = 1 - 1e-4
 log = logging.getLogger(__name__)
 
 
-def simplify(model: Model, samples: Sequence[Sample], options: Options, folder: OutputFolder) -> Model:
+def simplify(model: Model, samples: Sequence[CaseInput], options: Options, folder: OutputFolder) -> Model:
     """Writes the simplified model into `folder`, unless an earlier run did, and loads it from there."""
     path = folder.path / SIMPLIFIED
     if model.tail:
@@ -61,14 +61,14 @@ def _slim(model: Model, path: Path) -> None:
     onnx.save(slim, path, save_as_external_data=large, location=f"{path.name}.data")
 
 
-def _check_same(model: Model, simplified: Model, samples: Sequence[Sample], options: Options) -> None:
+def _check_same(model: Model, simplified: Model, samples: Sequence[CaseInput], options: Options) -> None:
     try:
         before, after = (PlainSession(item, options.custom_ops) for item in (model, simplified))
-        for index, sample in enumerate(samples):
-            expected, actual = run_checked(before.run, sample, f"sample {index}"), after.run(sample)
+        for given in samples:
+            expected, actual = run_checked(before.run, given.sample, given.name), after.run(given.sample)
             for name in model.outputs:
                 if name not in actual or compare("l2", expected[name], actual[name], options).similarity < _SAME:
-                    raise CandidateError(f"'{name}' differs on sample {index}")
+                    raise CandidateError(f"'{name}' differs on {given.name}")
     except CandidateError as error:
         raise InputError(
             f"The simplified model cannot be shown to equal the original: {error}. Drop --simplify."

@@ -9,6 +9,7 @@ from mpsearch.model.graph import Model, Node
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError, some
 from mpsearch.records.formats import FORMATS, FP16, FP32, QUANTIZED, Precision
+from mpsearch.records.options import Options
 
 _FLAG = "--layer-precisions"
 _NOT_FLOATS = ("int32", "int64", "uint8", "bool")
@@ -60,3 +61,16 @@ def listed_assignment(model: Model, listed: dict[int, Precision], precisions: Se
         else:
             assignment = assignment.with_precision(nodes & model.supporting(precision), precision)
     return assignment
+
+
+def with_listed_pins(model: Model, options: Options) -> Options:
+    if not options.pin_layer_precisions:
+        return options
+    listed = read_layer_precisions(model, options.layer_precisions)
+    if set(listed.values()) - {FP32, FP16}:
+        raise InputError("--pin-layer-precisions pins only fp32 and fp16. Drop it to try the list as it is.")
+    pins = {
+        p.value: (*getattr(options, p), *(model.nodes[at].name for at in listed if listed[at] is p))
+        for p in (FP32, FP16)
+    }
+    return options.model_copy(update=pins | {"layer_precisions": ()})

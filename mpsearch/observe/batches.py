@@ -26,6 +26,11 @@ class Batch:
     inputs: Mapping[str, int] = field(default_factory=dict)
     outputs: Mapping[str, int] = field(default_factory=dict)
 
+    def size_of(self, sample: Sample) -> int:
+        """Returns the number of independent rows, or 0 if the sample is no such batch."""
+        sizes = {sample[name].shape[axis] for name, axis in self.inputs.items()}
+        return sizes.pop() if len(sizes) == 1 else 0
+
     def rows_of(self, sample: Sample, rows: Array) -> Sample:
         return sample | {name: sample[name].take(rows, axis) for name, axis in self.inputs.items()}
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mpsearch.observe.reference import Reference
+from mpsearch.observe.reference import Case
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import Array, is_float
 from mpsearch.similarity import Comparer
@@ -14,13 +14,13 @@ from mpsearch.similarity.task import require_useful_drop
 log = logging.getLogger(__name__)
 
 
-def require_judgeable(reference: Reference, comparer: Comparer, validates: bool = False) -> None:
+def require_judgeable(cases: Sequence[Case], comparer: Comparer, validates: bool = False) -> None:
     """Say `validates` for the samples of `--validate-data`. It also fits the comparer's task to them."""
     try:
-        _require_numbers(reference, comparer.metrics)
+        _require_numbers(cases, comparer.metrics)
         if task := comparer.task:
             with np.errstate(all="ignore"):
-                task.fit(reference.samples[: reference.given], reference.outputs[: reference.given])
+                task.fit([case.sample for case in cases], [case.outputs for case in cases])
             if not any(comparer.goals.floors.values()):
                 require_useful_drop(comparer.goals.max_drop or 0, task.drop_when_broken)
     except InputError as error:
@@ -29,16 +29,22 @@ def require_judgeable(reference: Reference, comparer: Comparer, validates: bool 
         raise InputError(f"On --validate-data: {error}") from None
 
 
-def _require_numbers(reference: Reference, names: Collection[str]) -> None:
-    for index, (sample, outputs) in enumerate(zip(reference.samples, reference.outputs, strict=True)):
-        gaps = [name for name, array in sample.items() if _has_nan([array])]
-        if gaps and (lost := [name for name in names if _has_no_number([outputs[name]])]):
-            raise InputError(
-                f"'{gaps[0]}' of {reference.name(index)} holds NaN, which the model does not mask: its FP32 output "
-                f"'{lost[0]}' has no finite value. Remove or mend that sample."
-            )
+def shows_nothing(case: Case, names: Collection[str]) -> bool:
+    """Tells whether no output holds a number in FP32. Raises InputError if a NaN among the inputs is the cause."""
+    lost = [name for name in names if _has_no_number([case.outputs[name]])]
+    if lost and (gaps := [name for name, array in case.sample.items() if _has_nan([array])]):
+        raise InputError(
+            f"'{gaps[0]}' of {case.name} holds NaN, which the model does not mask: its FP32 output "
+            f"'{lost[0]}' has no finite value. Remove or mend that sample."
+        )
+    return len(lost) == len(names)
+
+
+def _require_numbers(cases: Sequence[Case], names: Collection[str]) -> None:
+    for case in cases:
+        shows_nothing(case, names)
     for name in names:
-        has_nan = _has_nan(arrays := [outputs[name] for outputs in reference.outputs])
+        has_nan = _has_nan(arrays := [case.outputs[name] for case in cases])
         if _has_no_number(arrays):
             raise InputError(
                 f"The FP32 output '{name}' is {'NaN' if has_nan else 'infinite'} on every sample, so there is nothing "

@@ -1,15 +1,13 @@
-"""Says what a comparison cannot show of a model with plugins, noise, fused operators, a state or few labels."""
+"""Says what a comparison cannot show of a model with plugins, noise, fused operators, a state or a task."""
 
 import shlex
 from collections.abc import Iterator
 
 from mpsearch.model.graph import Model
 from mpsearch.observe.feedback import as_flags, likely_states
-from mpsearch.observe.reference import Reference
-from mpsearch.records.errors import some
+from mpsearch.observe.reference import Reference, task_score
+from mpsearch.records.errors import first_flags, some
 from mpsearch.similarity import Comparer
-
-_MOST_FLAGS = 4
 
 
 def caveats(model: Model, reference: Reference, comparer: Comparer) -> Iterator[str]:
@@ -26,37 +24,31 @@ def caveats(model: Model, reference: Reference, comparer: Comparer) -> Iterator[
         names = (f"'{node.name}' ({node.op_type})" for node in model.random)
         yield f"All runs had the same noise in place of {some(names, 3)}. The exported model draws its own."
     yield from _of_state(reference)
-    score = reference.task_score(comparer, dict(enumerate(reference.outputs)))
-    if score and comparer.task and comparer.goals.max_drop:
-        count = comparer.task.count_answers(reference.samples[: reference.given], reference.outputs[: reference.given])
-        if score.fp32_error is None:
-            yield "The task's sampling error is unknown: it must be able to leave some of the samples out."
-        elif count * comparer.goals.max_drop < 1:
-            yield (
-                f"{count:,} labels are too few to show a drop of {comparer.goals.max_drop:g}, so no answer may change "
-                f"for the worse, and others still may. Give at least {3 / comparer.goals.max_drop:,.0f}."
-            )
+    cases = reference.samples
+    score = task_score(comparer, cases, {case.id: case.outputs for case in cases})
+    if score and score.fp32_error is None:
+        yield "The task's sampling error is unknown: it must be able to leave some of the samples out."
 
 
 def _of_state(reference: Reference) -> Iterator[str]:
     fed: dict[str, str] = {}
-    if reference.loops:
-        feedback, longest = reference.loops[0].feedback, max(reference.calls.values())
+    if feedback := reference.feedback:
+        longest = max(case.calls.count for case in reference.samples if case.calls)
         fed = dict(feedback.pairs)
         if longest < feedback.steps:
             yield (
                 f"The fed-back state outgrows --max-shapes, so the loops ended after at most {longest:,} of their "
                 f"{feedback.steps:,} calls."
             )
-    index = reference.loudest() or 0
-    sample, outputs = reference.samples[index], reference.outputs[index]
+    case = reference.loudest() or reference.samples[0]
+    sample, outputs = case.sample, case.outputs
     pairs = {a: b for a, b in likely_states(sample, outputs).items() if a not in fed and b not in fed.values()}
     if pairs:
         output, name = next(iter(pairs.items()))
         flags = [f"--feed-back {shlex.quote(text)}" for text in as_flags(pairs, list(outputs), list(sample))]
         yield (
             f"'{output}' looks like the next value of '{name}'. If it is fed back, errors add up from call to call, "
-            f"which was not checked. Pass {' '.join(flags[:_MOST_FLAGS])}{' and so on' * (len(flags) > _MOST_FLAGS)}."
+            f"which was not checked. Pass {first_flags(flags)}."
         )
 
 

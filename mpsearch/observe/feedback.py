@@ -18,6 +18,7 @@ from mpsearch.records.signature import (
     InputSpec,
     Outputs,
     Sample,
+    Shape,
     ShapeProfile,
     annotated,
     extras_of,
@@ -49,20 +50,23 @@ class Feedback:
     steps: int
     specs: Sequence[InputSpec]
     profiles: Sequence[ShapeProfile]
+    samples: Sequence[Sample] = ()
+    """The samples that the search sees."""
 
-    def loops(self, samples: Sequence[Sample]) -> list["Loop"]:
-        """Returns a loop for each sample, and then one in which the first sample's other inputs never change.
+    def loop(self, start: Sample, steady: bool = False) -> "Loop":
+        """Returns the loop from a sample's state. In a `steady` one, its other inputs never change.
 
-        A loop starts from its sample's state. It takes the other inputs from the samples of the same shapes in turn,
-        and ends with its own.
+        Otherwise they come from the seen samples of the same shapes in turn, and last from the sample itself. So the
+        loops of two unseen samples are independent.
         """
-        dimensions = Dimensions(self.specs, [shapes_of(sample) for sample in samples])
-        others = [[a.shape for name, a in item.items() if name not in self.pairs.values()] for item in samples]
-        loops = []
-        for index, sample in enumerate(samples):
-            order = [*range(index + 1, len(samples)), *range(index + 1)]
-            loops.append(Loop(self, dimensions, sample, [samples[at] for at in order if others[at] == others[index]]))
-        return loops + [Loop(self, dimensions, samples[0], samples[:1])] * (len(loops[0].turns) > 1)
+
+        def others(sample: Sample) -> list[Shape]:
+            return [array.shape for name, array in sample.items() if name not in self.pairs.values()]
+
+        at = next((number for number, item in enumerate(self.samples) if item is start), len(self.samples))
+        turns = [item for item in (*self.samples[at + 1 :], *self.samples[:at]) if others(item) == others(start)]
+        dimensions = Dimensions(self.specs, [shapes_of(sample) for sample in (*self.samples, start)])
+        return Loop(self, dimensions, start, [start] if steady else [*turns, start])
 
 
 def feedback_of(model: Model, options: Options, profiles: Sequence[ShapeProfile]) -> Feedback | None:

@@ -9,7 +9,7 @@ from mpsearch.model.graph import Model
 from mpsearch.observe.offsets import SharedAxes, shared_axes, without_offset
 from mpsearch.observe.parts import SCALE_RATIO, find_parts, piece_numbers, rankers, rounds_a_float
 from mpsearch.observe.positions import find_positions
-from mpsearch.observe.reference import Reference, Run
+from mpsearch.observe.reference import Case, Reference, Run
 from mpsearch.records.formats import Array, is_float
 from mpsearch.records.manifest import KINDS_VERSION, Filler, OutputKind, Part, Ranking
 from mpsearch.records.signature import Outputs
@@ -37,11 +37,12 @@ def read_outputs(model: Model, names: Sequence[str], reference: Reference, run: 
     """`run` gives the FP32 tensors of a sample."""
     if not names:
         return {}
-    tensors = {**reference.samples[0], **run(reference.samples[0])}
+    first = reference.samples[0]
+    tensors = {**first.sample, **run(first.sample)}
     pieces = _pieces(model, names, reference, run, tensors)
-    rankings, learned = reference.provenances[0].rankings, reference.reader.endings.learned
+    rankings, learned = first.provenance.rankings, reference.reader.endings.learned
     sources = value_sources(model) if rankings else {}
-    positions = find_positions(reference.padding, run, reference.samples[: reference.given], names)
+    positions = find_positions(reference.padding, run, [case.sample for case in reference.samples], names)
     kinds = {}
     for name in names:
         candidates = (
@@ -68,10 +69,10 @@ def _pieces(
     """Each concatenated output's piece numbers, on a few samples that give it different shapes."""
     found: dict[str, list[Array]] = {name: [] for name in names}
     wanted = list(names)
-    for index in range(reference.given):
-        outputs = reference.outputs[index]
+    for number, case in enumerate(reference.samples):
+        outputs = case.outputs
         new = [n for n in wanted if outputs[n].size and all(outputs[n].shape != item.shape for item in found[n])]
-        tensors = {**reference.samples[index], **run(reference.samples[index])} if new and index else first
+        tensors = {**case.sample, **run(case.sample)} if new and number else first
         for name in new:
             numbers = piece_numbers(model, name, tensors)
             if in_pieces := numbers.min() < numbers.max():
@@ -84,10 +85,13 @@ def _pieces(
 def _read(
     model: Model, name: str, reference: Reference, pieces: Sequence[Array], shared: Sequence[SharedAxes]
 ) -> OutputKind:
-    first = reference.outputs[0][name]
-    count = min(max(_MOST_ELEMENTS // (first.size or 1), 4), _MOST_SAMPLES, reference.given)
-    spread = [at for at in np.linspace(0, reference.given - 1, count).astype(int) if reference.outputs[at][name].size]
-    arrays = [reference.outputs[index][name] for index in spread]
+    samples = reference.samples
+    first = samples[0].outputs[name]
+    count = min(max(_MOST_ELEMENTS // (first.size or 1), 4), _MOST_SAMPLES, len(samples))
+    spread = [
+        samples[at] for at in np.linspace(0, len(samples) - 1, count).astype(int) if samples[at].outputs[name].size
+    ]
+    arrays = [case.outputs[name] for case in spread]
     if not (is_float(first.dtype) or first.dtype.kind in "biu") or not arrays:
         return OutputKind(kind="values" if is_float(first.dtype) else "labels")
     pooled = np.concatenate([array.ravel() for array in arrays])
@@ -96,20 +100,20 @@ def _read(
         return OutputKind(kind="labels", fillers=_background(pooled, len(arrays)))
     fillers = [] if levels else _fillers(pooled)
     # Padding may bring out a filler that the samples do not show.
-    for outputs in reference.outputs[reference.given :] if not levels else ():
+    for outputs in (reference.cases[key].outputs for key in reference.stress) if not levels else ():
         fillers += [item for item in _fillers(outputs[name].ravel(), fillers) if abs(item.value) > _peak(pooled, [])]
     filled = [find_fillers(array, fillers) for array in arrays]
     arrays = [np.where(where, 0, array) for array, where in zip(arrays, filled, strict=True)]
     parts = [Part(), *find_parts(arrays, pieces, by_scale=not levels)]
-    offsets = [reference.provenances[index].levels.get(name) for index in spread]
+    offsets = [case.provenance.levels.get(name) for case in spread]
     parts += [item for part in parts if not levels for item in without_offset(part, arrays, offsets, filled, shared)]
-    corners = [at for at, variant in reference.variants.items() if variant.kind == "corner" and not levels]
+    corners = [] if levels else reference.of_kind("corner")
 
-    def signals(part: Part, indices: Sequence[int]) -> Iterator[tuple[Array, int]]:
+    def signals(part: Part, cases: Sequence[Case]) -> Iterator[tuple[Array, int]]:
         """Yields the part's values on each sample, and how many of them are no fillers."""
-        for index in indices:
-            where = find_fillers(array := reference.outputs[index][name], fillers)
-            values = signal_of(part, np.where(where, 0, array), reference.provenances[index].levels.get(name), where)
+        for case in cases:
+            where = find_fillers(array := case.outputs[name], fillers)
+            values = signal_of(part, np.where(where, 0, array), case.provenance.levels.get(name), where)
             yield np.asarray(values, float), int(np.count_nonzero(~select(where, part)))
 
     measured = (

@@ -22,7 +22,7 @@ _MOST_RUNNERS_UP = 8
 
 class ProvenanceReader:
     def __init__(self, model: Model) -> None:
-        self._model, self.endings = model, Endings(model)
+        self.model, self.endings = model, Endings(model)
         self._levels, self._choices = self.endings.of_levels(), self.endings.of_choices()
         self._sessions: dict[Ending, PartSession] = {}
         self._rankers = [n for n in model.nodes if n.owner is None and is_standard(n.proto, "TopK") and model.runs(n)]
@@ -31,9 +31,9 @@ class ProvenanceReader:
     def needs(self) -> list[str]:
         """The inner tensors that a run must return whole."""
         ranked = (name for node in self._rankers for name in (node.reads[0], node.writes[0]))
-        scores = (self._model.writer[name].reads[0] for name in self._choices.starts)
+        scores = (self.model.writer[name].reads[0] for name in self._choices.starts)
         names = dict.fromkeys([*ranked, *scores, *self._levels.reads, *self._choices.reads])
-        return [name for name in names if name in self._model.writer]
+        return [name for name in names if name in self.model.writer]
 
     def read(self, tensors: Outputs) -> Provenance:
         """An engine gives no inner tensors, and so shows nothing."""
@@ -52,12 +52,12 @@ class ProvenanceReader:
         starts = {name: np.zeros_like(tensors[name]) for name in self._levels.starts}
         for name, values in starts.items():
             if found := self.endings.bias_of(name):
-                bias, factor, by_channel = self._model.constants[found[0]], *found[1:]
+                bias, factor, by_channel = self.model.constants[found[0]], *found[1:]
                 values += factor * (bias.reshape(-1, *[1] * (values.ndim - 2)) if by_channel else bias)
         return {name: _compact(level) for name, level in self._run(self._levels, tensors, starts).items()}
 
     def _alternatives(self, tensors: Outputs) -> dict[str, list[Alternative]]:
-        nodes = {name: self._model.writer[name] for name in self._choices.starts}
+        nodes = {name: self.model.writer[name] for name in self._choices.starts}
         if not self._can_run(self._choices, tensors) or any(node.reads[0] not in tensors for node in nodes.values()):
             return {}
         found: dict[str, list[Alternative]] = {}
@@ -69,16 +69,16 @@ class ProvenanceReader:
         return found
 
     def _can_run(self, ending: Ending, tensors: Outputs) -> bool:
-        return bool(ending.outputs) and all(name in tensors or name in self._model.constants for name in ending.reads)
+        return bool(ending.outputs) and all(name in tensors or name in self.model.constants for name in ending.reads)
 
     def _run(self, ending: Ending, tensors: Outputs, starts: Outputs) -> Outputs:
         """Returns the ending's outputs with other values at its starts, as far as they keep their shapes."""
-        found = {name: tensors[name] if name in tensors else self._model.constants[name] for name in ending.reads}
+        found = {name: tensors[name] if name in tensors else self.model.constants[name] for name in ending.reads}
         found |= starts
         with suppress(CandidateError):
             if ending.nodes:
                 if ending not in self._sessions:
-                    self._sessions[ending] = PartSession(self._model, ending.nodes, ending.reads, ending.outputs)
+                    self._sessions[ending] = PartSession(self.model, ending.nodes, ending.reads, ending.outputs)
                 found |= self._sessions[ending].run(found)
         return {
             name: found[name] for name in ending.outputs if name in found and found[name].shape == tensors[name].shape

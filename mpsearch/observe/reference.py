@@ -1,8 +1,11 @@
-"""The reference: true FP32 outputs for every sample, and how large each tensor gets."""
+"""The reference: true FP32 outputs for every case, and how large each tensor gets."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from dataclasses import fields as dataclass_fields
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import numpy as np
 from mpsearch.backends.onnxruntime.cpu import ExtremesSession, PlainSession
 from mpsearch.backends.onnxruntime.missing import NO_KERNEL
 from mpsearch.data.padding import Padding
+from mpsearch.data.pool import digest
 from mpsearch.model.graph import Model
 from mpsearch.model.inputs import input_specs
 from mpsearch.model.magnitudes import peak
@@ -17,14 +21,13 @@ from mpsearch.observe.batches import Batch, find_batch
 from mpsearch.observe.feedback import Feedback, Loop
 from mpsearch.observe.provenance import ProvenanceReader
 from mpsearch.records.errors import CandidateError, InputError, some
-from mpsearch.records.formats import Floats, is_float
+from mpsearch.records.formats import is_float
 from mpsearch.records.measurement import TaskScore
 from mpsearch.records.reasons import Cause
-from mpsearch.records.signature import Outputs, Sample, Shape, Variant
+from mpsearch.records.signature import CaseInput, Outputs, Sample, Shape
 from mpsearch.similarity.comparer import Comparer, Row, worst_of_calls
 from mpsearch.similarity.metrics import BROKEN
 from mpsearch.similarity.provenance import Provenance
-from mpsearch.similarity.task import Task
 from mpsearch.system.progress import Progress
 
 Run = Callable[[Sample], Outputs]
@@ -42,118 +45,175 @@ class NoCpuReferenceError(InputError):
 @dataclass(frozen=True)
 class Peak:
     magnitude: float
-    sample: int
+    case: str
     on_samples: float
-    """The largest magnitude without the variants."""
+    """The largest magnitude without the stress cases."""
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The calls that lead to a case with a fed-back state."""
+
+    loop: Loop
+    count: int
+    expected: Callable[[], Iterator[Expected]]
+    """Yields what FP32 gives on every call."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Case(CaseInput):
+    """An input with what FP32 gives for it. Of a loop, `sample` and `outputs` are those of the last call."""
+
+    outputs: Outputs
+    provenance: Provenance
+    calls: Calls | None = None
 
 
 @dataclass(frozen=True)
 class Reference:
-    samples: Sequence[Sample]
-    """The user's, then the variants. Of a loop, these are the inputs of its last call in FP32."""
-    outputs: list[Outputs]
-    peaks: dict[str, Peak]
-    """The peaks of the float tensors outside bodies. There are none if the reference came from an engine."""
-    provenances: list[Provenance]
     reader: ProvenanceReader
     padding: Padding
+    feedback: Feedback | None = None
     batch: Batch = field(default_factory=Batch)
-    variants: dict[int, Variant] = field(default_factory=dict)
-    """The keys are sample indices."""
+    cases: dict[str, Case] = field(default_factory=dict)
+    """By id: the user's samples, and then the stress cases and the counterexamples."""
+    peaks: dict[str, Peak] = field(default_factory=dict)
+    """The peaks of the float tensors outside bodies. There are none if the reference came from an engine."""
     shapes: dict[str, Shape] = field(default_factory=dict)
     """The largest size along each axis of the tensors that have a peak."""
-    loops: dict[int, Loop] = field(default_factory=dict)
-    """The calls that lead to each sample that has a fed-back state."""
-    calls: dict[int, int] = field(default_factory=dict)
-    """How many calls each of those loops makes."""
-    expected_calls: dict[int, Callable[[], Iterator[Expected]]] = field(default_factory=dict)
-    """For each of those loops, a function that yields what FP32 gives on every call."""
-    unread_padding: frozenset[int] = frozenset()
-    """The samples whose padded positions need only be finite."""
-    _fp32_figures: dict[Task, Floats] = field(default_factory=dict, repr=False)
+
+    def of_kind(self, *kinds: str) -> list[Case]:
+        return [case for case in self.cases.values() if case.kind in kinds]
 
     @property
-    def given(self) -> int:
-        """How many of the samples are the user's."""
-        return len(self.samples) - len(self.variants)
+    def samples(self) -> list[Case]:
+        return self.of_kind("sample")
 
     @property
-    def texts(self) -> int:
-        """How many different texts the user's samples hold."""
-        return self.padding.count_texts(self.samples[: self.given])
+    def stress(self) -> dict[str, str]:
+        """The label of each case that is not one of the samples, by id."""
+        return {key: case.label for key, case in self.cases.items() if case.kind != "sample"}
 
-    @property
-    def labels(self) -> dict[int, str]:
-        return {index: variant.label for index, variant in self.variants.items()}
+    def case_of(self, given: CaseInput, run: Run, watch: Callable[[Case, Outputs], None] = lambda *_: None) -> Case:
+        """Runs FP32 on an input, and shows the tensors of each call to `watch`. Raises CandidateError if that fails."""
+        fields = {item.name: getattr(given, item.name) for item in dataclass_fields(CaseInput) if item.name != "sample"}
+        model, fields["id"] = self.reader.model, given.id or digest({given.label: np.zeros(0), **given.sample})[:16]
 
-    def judge(self, comparer: Comparer, index: int, run: Run) -> tuple[Row, Outputs]:
+        def of_call(sample: Sample, found: Outputs) -> Case:
+            tensors = {**sample, **found}
+            outputs, provenance = {name: tensors[name].copy() for name in model.compared}, self.reader.read(tensors)
+            return Case(**fields, sample=sample, outputs=outputs, provenance=provenance)
+
+        if not self.feedback or given.kind not in ("sample", "counterexample", "steady"):
+            watch(case := of_call(given.sample, found := run(given.sample)), {**given.sample, **found})
+            return case
+        loop, kept, count = self.feedback.loop(given.sample, given.kind == "steady"), list[Expected](), 0
+        room = _MOST_KEPT_BYTES / len(self.feedback.samples)
+        try:
+            for count, (sample, found) in enumerate(loop.calls(run), 1):  # noqa: B007 (the error names the call)
+                watch(case := of_call(sample, found), {**sample, **found})
+                room -= sum(array.nbytes + _ARRAY_BYTES for array in case.outputs.values())
+                # An engine, which gives no inner tensors, does not last until the candidates run.
+                if room > 0 or found.keys() <= set(model.compared):
+                    kept.append((case.outputs, case.provenance))
+        except CandidateError as error:
+            raise InputError(
+                f"The FP32 model fails on call {count + 1} from {given.name}: {error} "
+                "Check --feed-back, --steps and --max-shapes."
+            ) from None
+
+        def again() -> Iterator[Expected]:
+            return ((item.outputs, item.provenance) for item in itertools.starmap(of_call, loop.calls(run)))
+
+        return replace(case, calls=Calls(loop, count, kept.__iter__ if len(kept) == count else again))
+
+    def require_usable(self, case: Case, comparer: Comparer) -> None:
+        """Raises CandidateError if a stress case is no input for the FP32 model or for the metric."""
+        for name in comparer.metrics:
+            if _has_nan_or_inf(case.outputs[name]) and not any(_has_nan_or_inf(x.outputs[name]) for x in self.samples):
+                raise CandidateError(f"'{name}' is not finite")
+        try:
+            scores = comparer.scores({case.id: self.compare(comparer, case, case.outputs)})
+        except InputError as error:
+            raise CandidateError(str(error)) from None
+        if not comparer.goals.passes(scores):
+            raise CandidateError("the metric fails even FP32's own outputs")
+
+    def with_case(self, given: CaseInput, run: Run, comparer: Comparer) -> "Reference":
+        """Returns the reference with a stress case or a counterexample. Raises CandidateError if that is unusable."""
+        grown = replace(self, peaks=dict(self.peaks), shapes=dict(self.shapes))
+        case = grown.case_of(given, run, grown.record_ranges)
+        if given.kind != "counterexample":
+            self.require_usable(case, comparer)
+        # Where a whole row is masked, everything is at the mask's value by design, and needs no headroom.
+        peaks = self.peaks if given.kind == "empty row" else grown.peaks
+        return replace(grown, cases=self.cases | {case.id: case}, peaks=peaks)
+
+    def record_ranges(self, case: Case, tensors: Outputs) -> None:
+        peaks = self.peaks
+        for name, values in tensors.items():
+            if is_float(values.dtype) and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
+                before = peaks[name].on_samples if name in peaks else 0.0
+                peaks[name] = Peak(largest, case.id, largest if case.kind == "sample" else before)
+        for name in tensors.keys() & peaks.keys():
+            shape = tensors[name].shape
+            known = self.shapes.get(name, shape)
+            self.shapes[name] = tuple(map(max, shape, known)) if len(known) == len(shape) else shape
+
+    def judge(self, comparer: Comparer, case: Case, run: Run) -> tuple[Row, Outputs]:
         """Runs a candidate, and returns its scores and its outputs. Every call of a loop counts.
 
         The outputs of a loop are those of its last call, or of the first that is broken.
         """
-        if index not in self.loops:
-            return self.compare(comparer, index, actual := run(self.samples[index])), actual
+        if (calls := case.calls) is None:
+            return self.compare(comparer, case, actual := run(case.sample)), actual
         last: Outputs = {}
 
         def rows() -> Iterator[Row]:
             nonlocal last
-            for (sample, last), expected in zip(self.loops[index].calls(run), self.expected_calls[index]()):  # noqa: B905
-                yield (row := self._compare(comparer, sample, expected, last))
+            for (sample, last), (outputs, provenance) in zip(calls.loop.calls(run), calls.expected()):  # noqa: B905
+                call = replace(case, sample=sample, outputs=outputs, provenance=provenance)
+                yield (row := self.compare(comparer, call, last))
                 if any(item is BROKEN for item in row.values()):
                     return
 
         return worst_of_calls(rows()), last
 
-    def task_score(self, comparer: Comparer, results: Mapping[int, Outputs]) -> TaskScore | None:
-        """Returns None without a task, or unless `results` has a candidate's outputs for all the user's samples."""
-        if (task := comparer.task) is None or not results.keys() >= set(given := range(self.given)):
-            return None
-        samples = self.samples[: self.given]
-        if task not in self._fp32_figures:
-            self._fp32_figures[task] = task.figures(samples, self.outputs[: self.given])
-        rows = (comparer.finite_row(self.outputs[index], results[index]) for index in given)
-        usable = all(item.similarity for row in rows for item in row.values())
-        figures = task.figures(samples, [results[index] for index in given]) if usable else None
-        return task.score(self._fp32_figures[task], figures)
+    def compare(self, comparer: Comparer, case: Case, actual: Outputs) -> Row:
+        if case.finite_only:
+            return comparer.finite_row(case.outputs, actual)
+        comparer, used = comparer.unpadded() if case.short_text else comparer, self.padding.used_rows(case.sample)
+        return comparer.row(case.sample, case.outputs, actual, case.provenance, used, self.batch.outputs)
 
-    def extra_seconds(self, indices: Iterable[int]) -> float:
-        """How much longer than ordinary samples these take, by estimate."""
-        return sum(self.variants[index].seconds for index in indices if index in self.variants)
+    def extra_seconds(self, ids: Iterable[str]) -> float:
+        """How much longer than ordinary samples these cases take, by estimate."""
+        return sum(self.cases[key].seconds for key in ids)
 
-    def loudest(self) -> int | None:
+    def loudest(self) -> Case | None:
         """The user's sample on which the most tensors peak, of those that have no empty input.
 
         With no data, the samples of other ranges count as the user's.
         """
-        counts = Counter(top.sample for top in self.peaks.values())
-        ranges = (index for index, variant in self.variants.items() if variant.kind == "range")
-        whole = (
-            index
-            for index in (*range(self.given), *ranges)
-            if all(array.size for array in self.samples[index].values())
-        )
-        return max(whole, key=counts.__getitem__, default=None)
+        counts = Counter(top.case for top in self.peaks.values())
+        whole = (case for case in self.of_kind("sample", "range") if all(a.size for a in case.sample.values()))
+        return max(whole, key=lambda case: counts[case.id], default=None)
 
-    def peak_samples(self, tensors: Iterable[str]) -> list[int]:
-        """Returns the samples on which these tensors are largest, the most frequent first."""
-        counts = Counter(self.peaks[name].sample for name in tensors if name in self.peaks)
-        return [index for index, _ in counts.most_common()]
+    def peak_cases(self, tensors: Iterable[str]) -> list[str]:
+        """Returns the cases on which these tensors are largest, the most frequent first."""
+        counts = Counter(self.peaks[name].case for name in tensors if name in self.peaks)
+        return [key for key, _ in counts.most_common()]
 
-    def name(self, index: int) -> str:
-        return f"a sample {self.variants[index].label}" if index in self.variants else f"sample {index}"
 
-    def compare(self, comparer: Comparer, index: int, actual: Outputs) -> Row:
-        if (variant := self.variants.get(index)) and variant.finite_only:
-            return comparer.finite_row(self.outputs[index], actual)
-        comparer = comparer.unpadded() if index in self.unread_padding else comparer
-        row = self._compare(comparer, self.samples[index], (self.outputs[index], self.provenances[index]), actual)
-        if variant and variant.weight != 1:
-            return {name: item.times(variant.weight) for name, item in row.items()}
-        return row
-
-    def _compare(self, comparer: Comparer, sample: Sample, expected: Expected, actual: Outputs) -> Row:
-        outputs, provenance = expected
-        return comparer.row(sample, outputs, actual, provenance, self.padding.used_rows(sample), self.batch.outputs)
+def task_score(comparer: Comparer, cases: Sequence[Case], results: Mapping[str, Outputs]) -> TaskScore | None:
+    """Returns None without a task, or unless `results` has a candidate's outputs for all these cases."""
+    if (task := comparer.task) is None or not cases or any(case.id not in results for case in cases):
+        return None
+    samples, ids = [case.sample for case in cases], tuple(case.id for case in cases)
+    if ids not in task.fp32_figures:
+        task.fp32_figures[ids] = task.figures(samples, [case.outputs for case in cases])
+    rows = (comparer.finite_row(case.outputs, results[case.id]) for case in cases)
+    usable = all(item.similarity for row in rows for item in row.values())
+    return task.score(task.fp32_figures[ids], task.figures(samples, [results[key] for key in ids]) if usable else None)
 
 
 def inner_tensors(model: Model) -> list[str]:
@@ -162,10 +222,11 @@ def inner_tensors(model: Model) -> list[str]:
     return [name for name in written if model.dtypes.get(name, 0) > 0]
 
 
-def open_cpu(model: Model, custom_ops: Sequence[Path]) -> Run:
-    """Runs the model in FP32, returning every inner tensor too."""
+def open_cpu(model: Model, custom_ops: Sequence[Path], every_tensor: bool = True) -> Run:
+    """Runs the model in FP32. It returns every inner tensor too, or else only those that a comparison needs."""
+    exposed = inner_tensors(model) if every_tensor else dict.fromkeys([*model.compared, *ProvenanceReader(model).needs])
     try:
-        return PlainSession(model, custom_ops, inner_tensors(model)).run
+        return PlainSession(model, custom_ops, exposed).run
     except CandidateError as error:
         custom = dict.fromkeys(node.op_type for node in model.nodes if node.lock == Cause.CUSTOM_OPERATOR())
         fix = (
@@ -183,138 +244,58 @@ def open_lean(model: Model, custom_ops: Sequence[Path]) -> Run:
     return ExtremesSession(model, custom_ops, ProvenanceReader(model).needs).run
 
 
-def open_outputs(model: Model, custom_ops: Sequence[Path]) -> Run:
-    """Runs the model in FP32, and returns only what a comparison needs."""
-    return PlainSession(model, custom_ops, dict.fromkeys([*model.compared, *ProvenanceReader(model).needs])).run
-
-
-def run_checked(run: Run, sample: Sample, label: str) -> Outputs:
+@contextmanager
+def fp32_must_run(name: str) -> Iterator[None]:
     try:
-        return run(sample)
+        yield
     except CandidateError as error:
         raise InputError(
-            f"The FP32 model fails on {label}: {error} Check its shapes and values (--data, --shapes, --input-range)."
+            f"The FP32 model fails on {name}: {error} Check its shapes and values (--data, --shapes, --input-range)."
         ) from None
+
+
+def run_checked(run: Run, sample: Sample, name: str) -> Outputs:
+    with fp32_must_run(name):
+        return run(sample)
 
 
 def make_reference(
     model: Model,
     run: Run,
-    samples: Sequence[Sample],
+    samples: Sequence[CaseInput],
     progress: Progress,
-    watch: Callable[[Outputs], None] = lambda _: None,
+    watch: Callable[[Case, Outputs], None] = lambda *_: None,
     feedback: Feedback | None = None,
-    stage: str = "Reference",
 ) -> Reference:
-    """Holds one sample's activations at a time, and shows them to `watch`."""
-    loops = dict(enumerate(feedback.loops(samples))) if feedback else {}
-    progress.stage(stage, len(loops or samples))
-    recorded, specs = list[Sample](), input_specs(model)
-    reference = Reference(recorded, [], {}, [], ProvenanceReader(model), Padding(specs, samples), loops=loops)
-    for index in range(len(loops or samples)):
-        if index in loops:
-            sample, tensors = _run_loop(model, reference, run, index)
-        else:
-            sample, tensors = samples[index], run_checked(run, samples[index], f"sample {index}")
-        if index == len(samples):
-            label = f"after {reference.calls[index]:,} calls with the same other inputs"
-            reference.variants[index] = Variant(label, "steady", sample)
-        recorded.append(sample)
-        _record(model, reference, tensors := {**sample, **tensors})
-        watch(tensors)
-        del tensors
+    """Holds the activations of one call at a time, and shows them to `watch`."""
+    starts, specs = [item.sample for item in samples], input_specs(model)
+    feedback = feedback and replace(feedback, samples=starts)
+    reference = Reference(ProvenanceReader(model), Padding(specs, starts), feedback)
+
+    def record(case: Case, tensors: Outputs) -> None:
+        reference.record_ranges(case, tensors)
+        watch(case, tensors)
+
+    progress.stage("Reference", len(samples))
+    for given in samples:
+        with fp32_must_run(given.name):
+            case = reference.case_of(given, run, record)
+        reference.cases[case.id] = case
         progress.advance()
-    _check_repeatable(model, run, reference)
-    if loops:
-        # The last call of a loop may have other shapes than its first.
-        reference = replace(reference, padding=Padding(specs, recorded[: reference.given]))
-    return replace(reference, batch=find_batch(model, run, recorded, reference.outputs))
-
-
-def validation_reference(
-    model: Model, run: Run, samples: Sequence[Sample], progress: Progress, feedback: Feedback | None
-) -> Reference:
-    return make_reference(model, run, samples, progress, feedback=feedback, stage="Reference for validation")
-
-
-def _run_loop(model: Model, reference: Reference, run: Run, index: int) -> tuple[Sample, Outputs]:
-    """Returns the last call. The ranges of all calls count, and their outputs are kept if they take little room."""
-    loop, kept, room = reference.loops[index], list[Expected](), _MOST_KEPT_BYTES / len(reference.loops)
-    try:
-        for count, (sample, tensors) in enumerate(loop.calls(run), 1):
-            reference.calls[index] = count
-            _record_ranges(reference, {**sample, **tensors})
-            room -= sum(tensors[name].nbytes + _ARRAY_BYTES for name in model.compared)
-            # An engine, which gives no inner tensors, does not last until the candidates run.
-            if room > 0 or tensors.keys() <= set(model.compared):
-                kept.append(_expected(model, reference.reader, {**sample, **tensors}))
-    except CandidateError as error:
-        raise InputError(
-            f"The FP32 model fails on call {reference.calls.get(index, 0) + 1} from sample {index}: {error} "
-            "Check --feed-back, --steps and --max-shapes."
-        ) from None
-
-    def again() -> Iterator[Expected]:
-        return (_expected(model, reference.reader, {**given, **found}) for given, found in loop.calls(run))
-
-    reference.expected_calls[index] = kept.__iter__ if len(kept) == count else again
-    return sample, tensors
-
-
-def with_variant(model: Model, reference: Reference, variant: Variant, run: Run, comparer: Comparer) -> Reference:
-    """The reference with one more sample. Raises CandidateError if it is no input for the FP32 model or the metric."""
-    tensors, index = {**variant.sample, **run(variant.sample)}, len(reference.samples)
-    for name in comparer.metrics:
-        if _has_nan_or_inf(tensors[name]) and not any(_has_nan_or_inf(item[name]) for item in reference.outputs):
-            raise CandidateError(f"'{name}' is not finite")
-    grown = replace(
-        reference,
-        samples=[*reference.samples, variant.sample],
-        outputs=[*reference.outputs],
-        peaks=dict(reference.peaks),
-        provenances=[*reference.provenances],
-        variants=reference.variants | {index: variant},
-        shapes=dict(reference.shapes),
-        unread_padding=reference.unread_padding | {index} if variant.short_text else reference.unread_padding,
-    )
-    _record(model, grown, tensors)
-    try:
-        scores = comparer.scores({0: grown.compare(comparer, index, grown.outputs[index])})
-    except InputError as error:
-        raise CandidateError(str(error)) from None
-    if not comparer.goals.passes(scores):
-        raise CandidateError("the metric fails even FP32's own outputs")
-    # Where a whole row is masked, everything is at the mask's value by design, and needs no headroom.
-    # Shifted copies join when the emulator has already been opened for these peaks.
-    return replace(grown, peaks=reference.peaks) if variant.kind in ("empty row", "shifted") else grown
+    cases = reference.samples
+    if (calls := cases[0].calls) and len(calls.loop.turns) > 1:
+        steady = CaseInput(f"after {calls.count:,} calls with the same other inputs", "steady", starts[0])
+        case = reference.case_of(steady, run, record)
+        reference.cases[case.id] = case
+    _check_repeatable(model, run, cases)
+    # The last call of a loop may have other shapes than its first.
+    last = [case.sample for case in cases]
+    batch = find_batch(model, run, last, [case.outputs for case in cases])
+    return replace(reference, padding=Padding(specs, last) if feedback else reference.padding, batch=batch)
 
 
 def _has_nan_or_inf(values: np.ndarray) -> bool:
     return is_float(values.dtype) and not np.isfinite(values).all()
-
-
-def _record_ranges(reference: Reference, tensors: Outputs) -> None:
-    index, peaks = len(reference.outputs), reference.peaks
-    for name, values in tensors.items():
-        if is_float(values.dtype) and (largest := peak(values)) > (peaks[name].magnitude if name in peaks else -1):
-            before = peaks[name].on_samples if name in peaks else 0.0
-            peaks[name] = Peak(largest, index, before if index in reference.variants else largest)
-    for name in tensors.keys() & peaks.keys():
-        shape = tensors[name].shape
-        known = reference.shapes.get(name, shape)
-        reference.shapes[name] = tuple(map(max, shape, known)) if len(known) == len(shape) else shape
-
-
-def _record(model: Model, reference: Reference, tensors: Outputs) -> None:
-    """Appends what is kept of the next sample's tensors."""
-    _record_ranges(reference, tensors)
-    outputs, provenance = _expected(model, reference.reader, tensors)
-    reference.outputs.append(outputs)
-    reference.provenances.append(provenance)
-
-
-def _expected(model: Model, reader: ProvenanceReader, tensors: Outputs) -> Expected:
-    return {name: tensors[name].copy() for name in model.compared}, reader.read(tensors)
 
 
 def observed_shapes(run: Run, sample: Sample) -> dict[str, Shape]:
@@ -322,11 +303,10 @@ def observed_shapes(run: Run, sample: Sample) -> dict[str, Shape]:
     return {name: values.shape for name, values in tensors.items()}
 
 
-def _check_repeatable(model: Model, run: Run, reference: Reference) -> None:
-    for attempt in range(8 if model.random else 1):
-        index = attempt % len(reference.samples)
-        again = run_checked(run, reference.samples[index], f"sample {index}")
-        for name, first in reference.outputs[index].items():
+def _check_repeatable(model: Model, run: Run, cases: Sequence[Case]) -> None:
+    for case in itertools.islice(itertools.cycle(cases), 8 if model.random else 1):
+        again = run_checked(run, case.sample, case.name)
+        for name, first in case.outputs.items():
             if not is_same(first, again[name]):
                 raise InputError(
                     f"The FP32 output '{name}' of {model.path} differs between two runs, so FP16 cannot be compared "

@@ -5,7 +5,7 @@ import zlib
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError, WithJsonSchema
 
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import hide_passwords
@@ -28,6 +28,19 @@ def _unpack(value: Any) -> Floats:
     return np.array(value, np.float64)
 
 
+def _unpack_keys(value: Any) -> frozenset[int]:
+    if not isinstance(value, str | frozenset):
+        raise ValueError("give the keys as mpsearch wrote them")
+    return frozenset(np.frombuffer(base64.b64decode(value), "<u4").tolist() if isinstance(value, str) else value)
+
+
+PackedKeys = Annotated[
+    frozenset[int],
+    PlainValidator(_unpack_keys),
+    PlainSerializer(lambda keys: base64.b64encode(np.array(sorted(keys), "<u4").tobytes()).decode()),
+    WithJsonSchema({"type": "string", "contentEncoding": "base64"}),
+]
+"""The first 32 bits of the hashes of some inputs."""
 PackedFloats = Annotated[Floats, PlainValidator(_unpack), PlainSerializer(_pack)]
 PackedAssignment = Annotated[
     Assignment,

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class MpsearchError(Exception):
@@ -59,6 +59,10 @@ def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names for a message, and how many more there are."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def first_flags(flags: Sequence[str], most: int = 4) -> str:
+    return " ".join(flags[:most]) + " and so on" * (len(flags) > most)
 
 
 def brief(error: BaseException, most: int = 500) -> str:

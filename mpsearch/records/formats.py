@@ -134,5 +134,5 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def format_version(precisions: Iterable[Precision], *extensions: object) -> Literal[1, 2]:
-    """Returns the lowest version of a manifest or a study. `extensions` are what version 1 lacks, true where used."""
+    """Returns the lowest version of a manifest. `extensions` are what version 1 lacks, true where used."""
     return 1 if set(precisions) <= set(DEFAULT_PRECISIONS) and not any(extensions) else 2

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mpsearch.records.base import Record
+from mpsearch.records.base import PackedKeys, Record
+from mpsearch.records.evidence import Evidence, Status
 from mpsearch.records.formats import Precision
 from mpsearch.records.measurement import QpsSource, Shares, SimilaritySource, TargetStatus
 from mpsearch.records.options import ObjectiveName
@@ -144,6 +145,9 @@ class DataIdentity(Record):
     count: int
     source: Literal["real", "random"]
     calibration: int = Field(0, description="So many of the samples set the 8-bit scales, and scored nothing.")
+    steered: PackedKeys | None = Field(
+        None, description="The hashes of the inputs that steered the search, and so never count; null if unknown."
+    )
 
 
 class MetricSettings(Record):
@@ -173,7 +177,7 @@ class TaskOutcome(Record):
 
 
 class Figures(Record):
-    """One point's speed and accuracy. QPS is null if it did not build or run."""
+    """One point's speed and accuracy. Both are null if it did not build or run."""
 
     qps: float | None
     qps_interval: tuple[float, float] | None = Field(description="95% confidence; null for an estimate.")
@@ -181,11 +185,16 @@ class Figures(Record):
     fp16_share: float = Field(description="The mean of the two shares that follow, which count all narrow formats.")
     fp16_mac_share: float
     fp16_activation_share: float
-    similarity: float
+    similarity: float | None
     similarity_source: SimilaritySource
 
 
 class Outcome(Figures):
+    similarity: float
+    status: Status = Field("unproven", description="What has been shown. See docs/safety.md.")
+    evidence: Evidence = Evidence()
+    checked_sha256: str | None = Field(None, description="Of the precisions that the status is about.")
+    max_failure_rate: float | None = None
     format_shares: dict[Precision, Shares] = Field({}, description="The work in each narrow format that was searched.")
     backend: str
     objective: ObjectiveName
@@ -208,9 +217,7 @@ class Outcome(Figures):
     worst_case_similarity: float | None = Field(None, description="Emulated, if convolutions accumulate in FP16.")
     built: bool | None = Field(None, description="Whether TensorRT built the mixed model; null if it was not tried.")
     builder: str | None = Field(None, description="The TensorRT that was tried, with its version.")
-    variants: tuple[str, ...] = Field(
-        (), description="The derived samples that were tried: corners, padding and shifts."
-    )
+    variants: tuple[str, ...] = Field((), description="The stress cases and counterexamples that the search tried.")
     warnings: tuple[str, ...] = Field((), description="What was not checked, as the verdict says it.")
     fp32: Figures | None = None
     all_fp16: Figures | None = None

@@ -1,11 +1,11 @@
 """What is measured of candidates, with the source of each figure, and the goals that they are held to."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, RootModel
+from pydantic import AliasChoices, BeforeValidator, Field, RootModel, model_validator
 
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.base import Record
@@ -20,21 +20,26 @@ Origin = Literal[
     "manifest",
     "layer-precisions",
     "earlier-study",
+    "kin",
     "engine-bisection",
     "planned",
     "sampler",
     "build-check",
+    "mend",
     "calibration-check",
     "copy-check",
 ]
 TargetStatus = Literal["met", "missed", "unverified"]
 TIE = 0.005
 """Estimates and shares this close, relatively, count as equal."""
-_USUAL_ERROR = 0.01
-"""Stands in for a floor that a task has replaced, on too few samples to take the task's figure."""
+USUAL_ERROR = 0.01
+"""The error that the default floor allows. It stands in where a task or another metric has replaced that floor."""
 _MOST_GROWTH = 3.75
-"""With a task and no floor, the error on derived samples and with headroom may be this many times the samples'."""
+"""With a task and no floor, the error on stress cases and with headroom may be this many times the samples'."""
 _ROUNDOFF = 1e-9
+
+CaseId = Annotated[str, BeforeValidator(str)]
+"""Studies before format version 3 have a sample's number."""
 
 
 class Timing(Record):
@@ -50,17 +55,17 @@ class Timing(Record):
 
 class OutputScore(Record):
     similarity: float
-    cautious: float
-    """The similarity expected at worst on unseen data: after the error margin, the variants and the headroom test."""
-    worst_samples: tuple[tuple[int, float], ...] = ()
-    """The index and similarity of the few worst samples."""
-    worst_variant: tuple[str, float] | None = None
-    """The label and similarity of the worst derived sample: a corner of the shapes, more padding, or a shift."""
+    similarity_bound: float = Field(validation_alias=AliasChoices("similarity_bound", "cautious"))
+    """The similarity with the margin that steers the search."""
+    worst_samples: tuple[tuple[CaseId, float], ...] = ()
+    """The id and the similarity of the few worst samples."""
+    worst_stress: tuple[str, float] | None = Field(None, validation_alias=AliasChoices("worst_stress", "worst_variant"))
+    """The label and the similarity of the worst stress case or counterexample."""
 
     @property
     def lowest(self) -> float:
-        """The similarity on the samples and their variants together."""
-        return min(self.similarity, self.worst_variant[1]) if self.worst_variant else self.similarity
+        """The similarity on the samples and the stress cases together."""
+        return min(self.similarity, self.worst_stress[1]) if self.worst_stress else self.similarity
 
 
 class TaskScore(Record):
@@ -81,26 +86,47 @@ class Scores(Record):
     """How close a candidate's outputs are to the reference."""
 
     outputs: dict[str, OutputScore]
+    """Empty if the candidate did not build or run."""
     noise: float
     """A smooth squared error on the worst sample, which adds up over independent roundings."""
     failure: str | None = None
+    failed_on: str | None = None
+    """The id of the case on which it did not run."""
     task: TaskScore | None = None
     """None without a task, or if only some samples were run."""
     unusable: dict[str, str] = {}
-    """For an FP32 engine: the variants that it cannot take, by label, each with the cause. No trial runs them."""
+    """For an FP32 engine: the stress cases that it cannot take, by label, each with the cause. No trial runs them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unscored_if_failed(cls, values: Any) -> Any:
+        """Studies before format version 3 have a similarity of 0 for a crash."""
+        return values | {"outputs": {}} if isinstance(values, dict) and values.get("failure") else values
+
+    @classmethod
+    def of_failure(cls, error: object, case: str | None = None) -> "Scores":
+        return cls(outputs={}, noise=1, failure=str(error), failed_on=case)
 
     @property
     def similarity(self) -> float:
-        return min(score.similarity for score in self.outputs.values())
+        """NaN if the candidate did not build or run."""
+        return min((score.similarity for score in self.outputs.values()), default=math.nan)
 
     @property
     def lowest(self) -> dict[str, float]:
         return {name: score.lowest for name, score in self.outputs.items()}
 
-    def at_most(self, similarities: Mapping[str, float]) -> "Scores":
-        """Lowers what is expected of each output on unseen data to its similarity in another test."""
+    def with_stress(self, label: str, other: "Scores") -> "Scores":
+        """Returns the scores with those of a further test, as a stress case of that label. It gets no margin."""
+        if self.failure or other.failure:
+            return self if self.failure else other
+        lower = {name: low for name, low in other.lowest.items() if low < self.outputs[name].lowest}
+        outputs = {n: self.outputs[n].model_copy(update={"worst_stress": (label, low)}) for n, low in lower.items()}
+        return self.model_copy(update={"outputs": self.outputs | outputs})
+
+    def with_bounds(self, bounds: Mapping[str, float]) -> "Scores":
         outputs = {
-            name: score.model_copy(update={"cautious": min(score.cautious, similarities[name])})
+            name: score.model_copy(update={"similarity_bound": min(score.similarity_bound, bounds.get(name, 1))})
             for name, score in self.outputs.items()
         }
         return self.model_copy(update={"outputs": outputs})
@@ -124,6 +150,12 @@ class Measurement(Record):
     """None if the candidate did not build or run."""
     shares: Shares
     fp32_layers: int
+
+    @model_validator(mode="before")
+    @classmethod
+    def _untimed_if_failed(cls, values: Any) -> Any:
+        scores = Scores.model_validate(values["scores"])
+        return values | {"timing": None} if scores.failure else values
 
 
 class Confirmations(RootModel[dict[int, Measurement]]):
@@ -164,7 +196,7 @@ class Environment(Record):
         return f"measured on {self.gpu}" + (", a software adapter" if self.software_adapter else "")
 
 
-def load_of(similarity: float, floor: float) -> float:
+def error_ratio(similarity: float, floor: float) -> float:
     """Returns the share of the allowed error that a similarity uses."""
     return (1 - similarity) / (1 - floor + 1e-12)
 
@@ -177,6 +209,8 @@ class Goals(Record):
     """The least similarity of each output that counts. With a task it is 0, unless the user names one."""
     max_drop: float | None = None
     """By how much the task's figure may fall. None if there is no task."""
+    max_failure_rate: float | None = None
+    """The share of the inputs that may be below a floor. None if no input may."""
     floor_named: bool = False
     """Whether the user gave `min_similarity`, which then binds outputs with any kind of metric."""
 
@@ -185,33 +219,39 @@ class Goals(Record):
         """All that decides whether a point passes. No output has the empty name."""
         return self.floors | ({} if self.max_drop is None else {"": self.max_drop})
 
+    def is_as_strict_as(self, other: "Goals") -> bool:
+        shares = (self.max_drop, other.max_drop), (self.max_failure_rate, other.max_failure_rate)
+        floors = all(floor >= other.floors[name] for name, floor in self.floors.items())
+        return floors and all((own or 0) <= (theirs or 0) for own, theirs in shares)
+
     @property
     def least_error(self) -> float:
         """The smallest error that an output is allowed, or is expected to be under a task."""
-        return min(_USUAL_ERROR if self.is_by_task(name) else 1 - floor for name, floor in self.floors.items())
+        return min(USUAL_ERROR if self.is_by_task(name) else 1 - floor for name, floor in self.floors.items())
 
     @property
     def usual_floor(self) -> float:
         """The general floor, or what stands in for it where a task's figure is not at hand."""
-        return self.min_similarity if self.min_similarity or self.max_drop is None else 1 - _USUAL_ERROR
+        return self.min_similarity if self.min_similarity or self.max_drop is None else 1 - USUAL_ERROR
 
     def is_by_task(self, output: str) -> bool:
         return self.max_drop is not None and not self.floors[output]
 
     def load(self, scores: Scores) -> float:
-        """The share of the allowed error that the worst output uses, margins included. Above 1 fails."""
+        """The share of the allowed error that the worst output uses, with the margin. Above 1 fails."""
         if scores.failure or any(self._is_lost(name, scores) for name in self.floors):
             return math.inf
-        loads = [load_of(scores.outputs[n].cautious, self._floor(n, scores)) for n in self.floors]
+        lowest = {name: min(score.similarity_bound, score.lowest) for name, score in scores.outputs.items()}
+        loads = [error_ratio(lowest[name], self._floor(name, scores)) for name in self.floors]
         if scores.task and self.max_drop is not None:
             loads.append((scores.task.drop + (scores.task.drop_error or 0)) / (self.max_drop + _ROUNDOFF))
         return max(loads)
 
     def _floor(self, output: str, scores: Scores) -> float:
-        """A task says nothing of derived samples, which have no labels. They get a floor from the samples' error."""
+        """A task says nothing of stress cases, which have no labels. They get a floor from the samples' error."""
         if not self.is_by_task(output):
             return self.floors[output]
-        return 1 - max(_USUAL_ERROR, _MOST_GROWTH * (1 - scores.outputs[output].similarity) if scores.task else 0)
+        return 1 - max(USUAL_ERROR, _MOST_GROWTH * (1 - scores.outputs[output].similarity) if scores.task else 0)
 
     def _is_lost(self, output: str, scores: Scores) -> bool:
         """No task excuses an output that is as wrong as zeros would be."""
@@ -224,7 +264,9 @@ class Goals(Record):
         return self.load(scores) <= 1
 
     def shortfalls(self, scores: Scores) -> list[str]:
-        """A sentence for each output that is below its floor, margins aside."""
+        """A sentence for each output that is below its floor, the margin aside."""
+        if scores.failure:
+            return [f"model does not run: {scores.failure.removesuffix('.')}"]
         sentences = []
         if (task := scores.task) and self.misses_task(scores):
             sentences.append(
@@ -235,8 +277,8 @@ class Goals(Record):
         for name, floor in self.floors.items():
             score = scores.outputs[name]
             where, value = "", score.similarity
-            if value >= floor and score.worst_variant:
-                where, value, floor = f" {score.worst_variant[0]}", score.worst_variant[1], self._floor(name, scores)
+            if value >= floor and score.worst_stress:
+                where, value, floor = f" {score.worst_stress[0]}", score.worst_stress[1], self._floor(name, scores)
             if self._is_lost(name, scores):
                 sentences.append(f"similarity of '{name}'{where * bool(score.similarity)} is 0")
             elif value < floor:
@@ -260,6 +302,8 @@ class Point:
     """Its timing is the second one, taken side by side with FP32."""
     refused: bool = False
     """It has a node in FP16 that the build check found to be refused."""
+    refutation: str | None = None
+    """A sentence that names its counterexample, if a check has found one."""
 
     @property
     def similarity(self) -> float:
@@ -279,16 +323,16 @@ class Point:
         return self.speed(objective) * (1 - TIE), self.speed(objective)
 
     def qualifies(self, goals: Goals) -> bool:
-        return self.eligible and not self.refused and goals.passes(self.measurement.scores)
+        return self.eligible and not (self.refused or self.refutation) and goals.passes(self.measurement.scores)
 
     def objection(self, goals: Goals) -> str | None:
         """Why it does not qualify, in a few words."""
-        scores = self.measurement.scores
+        if (scores := self.measurement.scores).failure:
+            return "does not run"
         objections = {
-            "does not run": scores.failure,
             "broken": goals.misses_task(scores)
             or any(scores.outputs[name].similarity < floor for name, floor in goals.floors.items()),
-            "not safe": not goals.passes(scores),
+            "not safe": self.refutation or not goals.passes(scores),
             "baseline only": not self.assignment.saturate,
             "breaks a guard or pin": not self.eligible,
             "does not build": self.refused,
@@ -310,6 +354,23 @@ class Choice:
     """A sentence for each goal that the point misses."""
     buys_nothing: bool = False
     """FP32 is as fast as every point that was compared."""
+
+
+def pareto_front(points: Iterable[Point], goals: Goals) -> list[Point]:
+    """The qualifying points that no other one beats, fastest first."""
+    front: list[Point] = []
+    qualifying = (point for point in points if point.qualifies(goals))
+    for point in sorted(qualifying, key=lambda p: (-p.speed(goals.objective), -p.similarity, p.trial)):
+        if not front or point.similarity > front[-1].similarity:
+            front.append(point)
+    return front
+
+
+def faster_than(chosen: Point, points: Sequence[Point], goals: Goals) -> list[Point]:
+    """The points that beat `chosen` by more than timing noise, fastest first."""
+    most = chosen.speed_bounds(goals.objective)[1]
+    faster = (p for p in points if p.measurement.timing and p.speed_bounds(goals.objective)[0] > most)
+    return sorted(faster, key=lambda point: -point.speed(goals.objective))
 
 
 def find_origin(points: Iterable[Point], origin: Origin) -> Point | None:

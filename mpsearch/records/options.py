@@ -116,6 +116,7 @@ class Options(BaseModel):
     target_qps: float | None = Field(None, gt=0)
     min_similarity: Floor | None = None
     max_drop: Annotated[float, BeforeValidator(_from_percent), Field(ge=0)] | None = None
+    max_failure_rate: Annotated[float, BeforeValidator(_from_percent), Field(gt=0, lt=0.5)] | None = None
     objective: ObjectiveName = "qps"
     headroom: float = Field(2.0, ge=1, le=1024)
 

@@ -28,11 +28,8 @@ class Cause(Enum):
     INDEX = "computes an index, a shape or a scale for '{user}'"
     SHAPE = "computes {what} of '{user}'"
     COUNT = "computes a count that '{user}' compares, and FP16 counts only up to 2048"
-    DECISION = (
-        "decision: feeds '{node}', which sets {what} at '{user}'; "
-        "the samples, which come within {margin:.2g} of another result, show no safe margin"
-    )
-    UNSEEN_DECISION = "decision: feeds '{node}', which sets {what} at '{user}'; its margin cannot be measured"
+    DECISION = "decision: feeds '{node}', whose samples come within {margin:.2g} of a tie; tipping a tie there {harm}"
+    UNSEEN_DECISION = "decision: feeds '{node}', whose ties cannot be tried, and may do harm when they tip"
     INNER_OVERFLOW = "overflow: {what} inside this fused kernel may reach {peak:.3g}, and FP16 holds {limit:g}"
     BUILD = "build: {complaint}"
     # Localization found a fault.
@@ -56,7 +53,7 @@ class Cause(Enum):
     WIDE_FOR_RANGE = (
         "accumulator: its running sum reaches {peak:.3g}, and FP16 holds {limit:g}, with a headroom of {headroom:g}"
     )
-    WIDE_FOR_ROUNDING = "accumulator: with FP16 accumulators here, the model misses the floor or its margins"
+    WIDE_FOR_ROUNDING = "accumulator: with FP16 accumulators here, the model misses the floor or its margin"
     WIDE_ON_REQUEST = "accumulator: FP32, as --accumulate asks"
     WIDE_BY_FORMAT = "accumulator: {format} has too few bits for a running sum"
     WIDE_IN_TRIAL = "accumulator: FP32 in the chosen trial"
@@ -64,7 +61,7 @@ class Cause(Enum):
     NO_SCALES = "it has no {format} scales"
     PAIRS_COST_MORE = "speed: by estimate, {format} here saves less than its Q/DQ pairs cost"
     POOR_SHAPE = "speed: {format} has no fast kernel for {what}"
-    FEEDS_DECISION = "decision: feeds '{node}', whose margin is not known to allow 8 bits"
+    FEEDS_DECISION = "decision: feeds '{node}', whose ties may be within reach of 8 bits"
     PINNED_FP16 = "pinned by --fp16"
     # The layer is rescaled.
     SCALED_DOWN = "overflow: {what} reached {before:.3g}, and now reaches {after:.3g}"
@@ -78,7 +75,7 @@ class Cause(Enum):
     UNQUALIFIED = "search: no trial that qualifies has this layer in {format}"
     STOPPED = "search: it stopped before {format} was shown to pass here"
     FAILED_ON_ENGINE = "engine: no trial with this layer in {format} passed on the engine"
-    FAILED_EMULATION = "accuracy: every trial with this layer in {format} misses the floor or its margins"
+    FAILED_EMULATION = "accuracy: every trial with this layer in {format} misses the floor or its margin"
     NOT_CHOSEN = "choice: {format} passes here in trial {trial}, which was not chosen"
     # A study of an earlier release kept only the sentence.
     RECORDED = "{sentence}"
@@ -88,6 +85,9 @@ class Cause(Enum):
             return all(facts[name] is not None for _, name, _, _ in Formatter().parse(clause) if name)
 
         return Reason(self, "".join(clause.format(**facts) for clause in self.value.split("|") if is_known(clause)))
+
+
+OF_CHOICES = Cause.DECISION, Cause.UNSEEN_DECISION
 
 
 @dataclass(frozen=True)

@@ -53,21 +53,25 @@ class InputSpec:
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
-    """A sample that mpsearch derived from one of the user's, to stand for an input that the samples lack."""
+class CaseInput:
+    """One of the user's samples, or a stress case, which stands for an input that the samples lack."""
 
     label: str
-    """Completes "the similarity ...", as "with zero padding" does."""
-    kind: Literal["corner", "padding", "empty row", "steady", "shifted", "calibration", "fragile", "range"]
+    """A sample's name. That of any other kind completes "the similarity ...", as "with zero padding" does."""
+    kind: Literal["sample", "counterexample", "corner", "padding", "empty row", "steady", "range"]
     sample: Sample
     finite_only: bool = False
     """Nobody reads its results, so they need only be finite."""
     short_text: bool = False
     """It is nearly all padding, which may be far more fragile there than in any of the user's samples."""
-    weight: float = 1.0
-    """Its error counts this many times, since it stands for inputs that may be so much worse."""
     seconds: float = 0.0
     """For a corner that is larger than the samples: about how long two cores take to emulate it."""
+    id: str = ""
+    """The same on every run and machine. By default it is a hash of the label and the values."""
+
+    @property
+    def name(self) -> str:
+        return self.label if self.kind == "sample" else f"a sample {self.label}"
 
 
 class ShapeRange(Record):

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from itertools import compress, product
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from mpsearch.records.base import PackedAssignment, PackedFloats, Record
 from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, Precision
@@ -17,28 +18,33 @@ from mpsearch.records.manifest import (
     Scale,
     Scaling,
 )
-from mpsearch.records.measurement import Environment, Goals, Scores
+from mpsearch.records.measurement import CaseId, Environment, Goals
 from mpsearch.records.reasons import Cause, Reason
 
 FaultKind = Literal["overflow", "underflow", "constant_range", "rounding", "fusion"]
-STUDY_FORMAT_VERSION = 2
-"""A study is of version 1 unless a reader of that version would export another model from it."""
+STUDY_FORMAT_VERSION = 3
+"""Version 3 has looks. An earlier reader would export a point that one of them has refuted."""
+
 TF32_OFF = "tf32 for the floor"
 """This part of an identity marks a study that turned TF32 off by itself."""
 RESCALED = "rescaled"
 """This part marks a study of the rescaled model. It shares its folder and storage with that of the original."""
 CLAMPED_WITH_ROOM = "clamped with room"
 """This part marks a study that clamps constants to less than FP16's largest value."""
-_MARKS = {CLAMPED_WITH_ROOM: "yes", RESCALED: "yes", TF32_OFF: "off"}
-METHOD, CURRENT_METHOD = "method", "3"
+TOLERATED = "samples that may miss the floor"
+"""This part marks a study with --max-failure-rate, which guards no choice."""
+_MARKS = CLAMPED_WITH_ROOM, RESCALED, TF32_OFF, TOLERATED
+
+METHOD, CURRENT_METHOD = "method", "4"
 """The part of an identity that rises when candidates are scored in a new way. The first release has none."""
-_SECOND_METHOD = "2"
 ESTIMATES, CURRENT_ESTIMATES = "estimates", "2"
 """The part of an emulated study's identity that rises with the cost model. The first cost model has none."""
 LIBRARY_CODE = "library code"
 IMPORTED_CODE = "code that the metrics import"
 SOLVED_SHAPES = "solved shapes"
 EXTRAS = "other arrays of the samples"
+_FIRST_METHOD_WITH = {LIBRARY_CODE: 2, SOLVED_SHAPES: 2, IMPORTED_CODE: 3, EXTRAS: 4}
+"""An earlier method lacked the part, or spelled it in another way."""
 
 
 class Fault(Record):
@@ -90,8 +96,8 @@ class Findings(Record):
     """The fastest assignment known to qualify by emulation."""
     site_noise: PackedFloats
     """The squared error that each rounding site adds."""
-    screen: tuple[int, ...]
-    """The hard samples that candidates are tried on first."""
+    screen: tuple[CaseId, ...]
+    """The hard cases that candidates are tried on first."""
     evaluations: int
     """How many assignments were emulated on the way."""
     floors: dict[str, float]
@@ -127,121 +133,6 @@ class Rescaling(Record):
     """By the objective's prices, the least that any assignment can cost without them."""
 
 
-class Refusal(Record):
-    """A model was refused with these nodes in a narrow format, and accepted with them in FP32."""
-
-    nodes: tuple[int, ...]
-    reason: str
-
-
-class Validation(Record):
-    similarity: float
-    scores: Scores | None = None
-    """None for a figure that only an earlier manifest recorded."""
-    texts: int = 0
-    """How many different texts the samples held."""
-
-    def missed(self, goals: Goals) -> list[str]:
-        """A sentence for each goal that the validation samples miss."""
-        if self.scores is None:
-            low = self.similarity < (floor := min(goals.floors.values()))
-            found = [f"the similarity is {self.similarity:.6g}, short of {floor:g}"] if low else []
-        elif self.scores.failure:
-            found = [f"the model does not run: {self.scores.failure.removesuffix('.')}"]
-        else:
-            found = [f"the {text}" for text in goals.shortfalls(self.scores)]
-        return [f"On --validate-data, {text}. Add such samples to --data." for text in found]
-
-
-class RareErrors(Record):
-    """How a trial did on shifted copies of the samples."""
-
-    copies: int
-    failed: int
-    """How many of them are below one of `floors`."""
-    floors: dict[str, float] = {}
-    lowest: float
-    by_output: dict[str, float] = {}
-    """The lowest similarity of each output."""
-    cautious: dict[str, float] = {}
-    """The similarity of each output with the margin. A study from before that margin has none."""
-    complete: bool = True
-    """False if it was stopped, by a failure or by the clock."""
-
-    def similarity(self, output: str) -> float:
-        return self.by_output.get(output, self.lowest)
-
-    def fails(self, goals: Goals) -> bool:
-        return any(self.similarity(name) < floor for name, floor in goals.floors.items())
-
-    def expected(self, output: str) -> float:
-        return self.cautious.get(output, self.similarity(output))
-
-    def lacks_margin(self, goals: Goals) -> bool:
-        return any(self.expected(name) < floor for name, floor in goals.floors.items())
-
-
-class Checks(Record):
-    built: dict[str, str] = {}
-    """The builder's name and version, by assignment key."""
-    refusals: tuple[Refusal, ...] = ()
-    validations: dict[int, Validation] = {}
-    """The keys are trial numbers."""
-    worst_cases: dict[int, float] = {}
-    """By trial, the emulated similarity if convolutions accumulate in FP16."""
-    rare_errors: dict[int, RareErrors] = {}
-    """The keys are trial numbers."""
-    on_calibration: dict[int, dict[str, float]] = {}
-    """By trial and output, the similarity on the samples that set the 8-bit scales."""
-    stopped_on_calibration: tuple[int, ...] = ()
-    """The trials that ran on only some of those, because they failed on one."""
-
-    def ran_on_calibration(self, trial: int) -> bool:
-        return trial in self.on_calibration and trial not in self.stopped_on_calibration
-
-    def with_calibration(self, trial: int, similarities: dict[str, float], stopped: bool) -> "Checks":
-        others = tuple(number for number in self.stopped_on_calibration if number != trial)
-        found = self.on_calibration | {trial: similarities}
-        return self.model_copy(update={"on_calibration": found, "stopped_on_calibration": others + (trial,) * stopped})
-
-    def with_validation(self, trial: int, validation: Validation) -> "Checks":
-        return self.model_copy(update={"validations": self.validations | {trial: validation}})
-
-    @property
-    def refused(self) -> dict[int, Reason]:
-        """The reason for each refused node, by position."""
-        return {position: Reason(Cause.BUILD, item.reason) for item in self.refusals for position in item.nodes}
-
-
-class BuildOutcome(Record):
-    """What the build check says of the model that is exported."""
-
-    built: bool | None = None
-    """None if no build was tried, or none came to an end."""
-    builder: str | None = None
-    warnings: tuple[str, ...] = ()
-    missed: tuple[str, ...] = ()
-
-
-class FinalRun(Record):
-    """What running the chosen point once more showed."""
-
-    metrics: dict[str, dict[str, float]] = {}
-    """The similarity on the search's samples, by output and metric."""
-    validation: Validation | None = None
-    worst_case: float | None = None
-    notes: tuple[str, ...] = ()
-    """Further sentences for the verdict, which no manifest keeps."""
-    warnings: tuple[str, ...] = ()
-    missed: tuple[str, ...] = ()
-
-    def added_to(self, checks: Checks, trial: int) -> Checks:
-        """Returns the checks with what this run of that trial found."""
-        found = {"validations": self.validation, "worst_cases": self.worst_case}
-        update = {key: getattr(checks, key) | {trial: value} for key, value in found.items() if value is not None}
-        return checks.model_copy(update=update)
-
-
 class Identity(Record):
     """What makes measurements comparable, each part as text that a message can show. Goals and budgets are not."""
 
@@ -252,46 +143,34 @@ class Identity(Record):
         return hashlib.sha256(json.dumps(self.parts, sort_keys=True).encode()).hexdigest()[:12]
 
     @property
+    def method(self) -> int:
+        return int(self.parts.get(METHOD, 1))
+
+    @property
     def is_current(self) -> bool:
-        return self.parts.get(METHOD) == CURRENT_METHOD
+        return self.method == int(CURRENT_METHOD)
 
     @property
     def is_first(self) -> bool:
-        """Whether the first release made the study, which had no derived samples and no build check."""
-        return METHOD not in self.parts
+        """Whether the first release made the study, which had no stress cases and no build check."""
+        return self.method == 1
 
-    def predecessors(self) -> list["Identity"]:
-        """The identities that earlier releases gave the same run, the latest first."""
-        second = Identity(parts=self._without(IMPORTED_CODE).parts | {METHOD: _SECOND_METHOD})
-        kept = second._without(METHOD, ESTIMATES, LIBRARY_CODE, SOLVED_SHAPES, EXTRAS, *_MARKS).parts
-        first = Identity(parts=kept | ({"metric": "l2"} if kept.get("metric") == "auto" else {}))
-        return [] if self.is_first else [second, first] if self.is_current else [first]
-
-    def marked(self, *marks: str) -> "Identity":
-        """Returns the identity with just these marks, such as `RESCALED`. Studies that differ in no more are kin."""
-        return Identity(parts=self._without(*_MARKS).parts | {mark: _MARKS[mark] for mark in marks})
-
-    def kin(self) -> list["Identity"]:
-        """Returns the identities of this run, the latest first: of each method and cost model, with any marks."""
-        methods = [self, *self.predecessors()]
-        every = [list(compress(_MARKS, kept)) for kept in product((True, False), repeat=len(_MARKS))]
-        marked = (
-            version.marked(*marks)
-            for item in methods[:-1]
-            for version in ((item, item._without(ESTIMATES)) if ESTIMATES in item.parts else (item,))
-            for marks in every
-        )
-        return [*marked, methods[-1]]
-
-    def _without(self, *keys: str) -> "Identity":
-        return Identity(parts={key: value for key, value in self.parts.items() if key not in keys})
+    def marked(self, marks: Mapping[str, str] | None = None) -> "Identity":
+        """Returns the identity with just these marks, such as `RESCALED`."""
+        return Identity(parts={key: text for key, text in self.parts.items() if key not in _MARKS} | dict(marks or {}))
 
     def differences(self, now: "Identity") -> list[str]:
-        now = next((item for item in now.predecessors() if item.parts.get(METHOD) == self.parts.get(METHOD)), now)
+        """Names what differs, but for marks and for what the earlier method did not know. Kin differ in nothing."""
+        method = min(self.method, now.method)
+        skipped = {*_MARKS, METHOD, ESTIMATES, *(key for key, first in _FIRST_METHOD_WITH.items() if method < first)}
+        theirs, ours = (
+            item.parts | {"metric": "l2"} if method == 1 and item.parts.get("metric") == "auto" else item.parts
+            for item in (self, now)
+        )
         return [
-            f"{key}: {self.parts.get(key, 'default')} there, {now.parts.get(key, 'default')} here"
-            for key in self.parts | now.parts
-            if self.parts.get(key) != now.parts.get(key) and key not in (*_MARKS, ESTIMATES)
+            f"{key}: {theirs.get(key, 'default')} there, {ours.get(key, 'default')} here"
+            for key in theirs | ours
+            if theirs.get(key) != ours.get(key) and key not in skipped
         ]
 
 
@@ -322,13 +201,11 @@ class Description(Record):
     profile: Profile
     output_kinds: dict[str, OutputKind] = {}
     variants: tuple[str, ...] = ()
-    """The labels of the derived samples."""
+    """The labels of the stress cases."""
     warnings: tuple[str, ...] = ()
-    """What the samples and their variants do not cover."""
+    """What the samples and the stress cases do not cover."""
     drop_when_broken: float | None = None
     """By how much the task's figure falls for outputs that say nothing; None if that is unknown."""
-    missing_texts: int = 0
-    """How many more texts it takes to show the rare errors of a model with sharp attention."""
 
     @property
     def exponents(self) -> tuple[Scaling, ...]:
@@ -340,6 +217,11 @@ class Description(Record):
         return {position: Reason(causes.get(position) or Cause.RECORDED, text) for position, text in self.held.items()}
 
 
+def _by_number(names: Any) -> Any:
+    """Before format version 3, the names were a list."""
+    return names if isinstance(names, dict) else {str(number): name for number, name in enumerate(names)}
+
+
 class Request(Record):
     """What the latest run asked for."""
 
@@ -348,8 +230,11 @@ class Request(Record):
     model_path: str
     command: str
     """Reproduces the run. It holds no password."""
-    sample_names: tuple[str, ...] = ()
-    """Where each of the search's samples came from."""
+    sample_names: Annotated[dict[str, str], BeforeValidator(_by_number)] = {}
+    """Where each of the search's samples came from, by its id."""
+    data: tuple[str, ...] = ()
+    validate_data: tuple[str, ...] = ()
+    """The absolute paths of the samples that came from files. A Python file is never among them."""
 
 
 class Published(Record):

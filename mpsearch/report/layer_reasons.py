@@ -12,7 +12,7 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FLOATS, FP16, FP32, PRECISIONS, QUANTIZED, Precision, label, quantized_among
 from mpsearch.records.manifest import Layer
 from mpsearch.records.measurement import Choice, Goals, Point
-from mpsearch.records.reasons import Cause, Reason
+from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
 from mpsearch.records.study import Findings, by_position
 from mpsearch.store.manifest import Manifest
 
@@ -132,13 +132,7 @@ def find_patterns(model: Model, manifest: Manifest, reasons: Mapping[int, Reason
             block = _numberless(layer.name.rpartition("/")[0])
             if cause in (Cause.BUILD, Cause.RECORDED, Cause.POOR_SHAPE):
                 block = _numberless(reason.text)
-            elif cause in (
-                *NO_FAULT,
-                Cause.WIDE_FOR_ROUNDING,
-                Cause.DECISION,
-                Cause.UNSEEN_DECISION,
-                Cause.FEEDS_DECISION,
-            ):
+            elif cause in (*NO_FAULT, *OF_CHOICES, Cause.WIDE_FOR_ROUNDING, Cause.FEEDS_DECISION):
                 block = ""
             groups.setdefault((cause, block, layer.precision), []).append(layer)
     ordered = sorted(groups, key=lambda key: (key[0] in NO_FAULT, -len(groups[key])))

@@ -1,30 +1,25 @@
-"""Settles on a winner that passes the build check, and writes its manifest and the files beside it."""
+"""Writes a winner's manifest and the files beside it."""
 
 import logging
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, LAYERS_FILE
-from mpsearch.evidence.buildcheck import BuildCheck
-from mpsearch.records.measurement import Choice
-from mpsearch.records.study import BuildOutcome, Checks, FinalRun
 from mpsearch.report.engine_layers import about_engine
 from mpsearch.report.layer_reasons import Pattern, find_patterns
 from mpsearch.report.page import Conclusion, render_report
-from mpsearch.report.results import StudyResults
+from mpsearch.report.results import manifest_of, missed_goals, reasons_of, validation_of, verdict_of
 from mpsearch.report.tables import front_row, to_csv, trial_rows
 from mpsearch.report.verdict import goals_in_words, why_chosen
-from mpsearch.search.stages import Search
+from mpsearch.search.winner import Winner
 from mpsearch.store import folder as files
 from mpsearch.store.folder import OutputFolder
 from mpsearch.store.manifest import Fingerprint, Manifest, write_model
 from mpsearch.system.files import read_text
-
-_MOST_ROUNDS = 8
 
 log = logging.getLogger(__name__)
 
@@ -60,71 +55,37 @@ class Interrupted(KeyboardInterrupt):
 
 
 @dataclass(frozen=True)
-class Winner:
-    results: StudyResults
-    choice: Choice
-    build: BuildOutcome
+class Remarks:
+    """What a command adds to what the study knows of its winner."""
+
+    select: Sequence[str]
+    """The command that exports from the study again."""
+    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """The similarity on the search's samples, by output and metric."""
+    notes: Sequence[str] = ()
+    """Further sentences for the verdict, which no manifest keeps."""
+    warnings: Sequence[str] = ()
+    missed: Sequence[str] = ()
 
 
-def checked_further(results: StudyResults, search: Search) -> StudyResults:
-    """A winner that fails on the search's calibration samples or on shifted ones gives way to the next."""
-    while grown := search.check_further(results.choose().point, results.checks):
-        results = StudyResults.of(results.model, results.study, results.request, grown)
-    return results
-
-
-def settle(
-    results: StudyResults, build_check: BuildCheck, trial: int | None = None, search: Search | None = None
-) -> Winner:
-    """With a `search`, each winner is checked further, and the front is measured again with refused nodes in FP32."""
-    model, study, request, checks = results.model, results.study, results.request, results.checks
-    for _ in range(_MOST_ROUNDS):
-        if search and checks.refusals:
-            study.save(checks)
-            front = StudyResults.of(model, study, request, Checks()).contenders
-            search.mend((point.assignment for point in front), checks.refused)
-        results = StudyResults.of(model, study, request, checks) if checks.refusals else results
-        results = checked_further(results, search) if search else results
-        choice, checks = results.choose(trial), results.checks
-        if choice.point.refused:
-            return Winner(results, choice, BuildOutcome(built=False))
-        outcome = build_check.check(choice.point.assignment, checks)
-        if isinstance(outcome, list):
-            checks = checks.model_copy(update={"refusals": (*checks.refusals, *outcome)})
-            continue
-        if outcome.built and outcome.builder and not outcome.warnings:
-            checks = checks.model_copy(update={"built": checks.built | {choice.point.assignment.key: outcome.builder}})
-        return Winner(replace(results, checks=checks), choice, outcome)
-    missed = f"{_MOST_ROUNDS} winners in a row do not build. Run the same command again to go on."
-    return Winner(replace(results, checks=checks), choice, BuildOutcome(built=False, missed=(missed,)))
-
-
-def publish(
-    winner: Winner, final: FinalRun, source: OutputFolder, target: OutputFolder, select: Sequence[str]
-) -> SearchResult:
-    """Writes the results into `target`, and what was checked into the study.
-
-    `source` is the study's own folder, and `select` the command that exports from it again.
-    """
-    results, choice, study = winner.results, winner.choice, winner.results.study
-    results = replace(results, checks=final.added_to(results.checks, choice.point.trial))
+def publish(winner: Winner, remarks: Remarks, source: OutputFolder, target: OutputFolder) -> SearchResult:
+    """Writes the results into `target`. If that is `source`, the study's own folder, the study keeps the checks."""
+    results, choice, study = winner.standings, winner.choice, winner.standings.study
     model, points, goals = results.model, results.points, results.request.goals
     engine = source.engines(study.description.identity) / choice.point.assignment.key / ENGINE_FILE
     layers = engine.with_name(LAYERS_FILE)
     notes, unfused = about_engine(read_text(layers) if layers.exists() else None, model, choice.point.assignment)
-    manifest = results.manifest(choice, winner.build, (*final.warnings, *unfused))
-    verdict = "\n".join(results.verdict(choice, manifest, (*notes, *final.notes)))
-    patterns = find_patterns(model, manifest, reasons := results.reasons(choice))
-    for sentence in (rejections := results.failed_validation(choice)):
+    manifest = manifest_of(winner, (*remarks.warnings, *unfused))
+    verdict = "\n".join(verdict_of(winner, manifest, (*notes, *remarks.notes)))
+    patterns = find_patterns(model, manifest, reasons := reasons_of(results, choice))
+    for sentence in winner.look.rejections:
         log.warning(sentence)
-    missed = (*choice.missed, *winner.build.missed, *final.missed, *rejections)
+    missed = (*missed_goals(winner), *remarks.missed)
     front = [front_row(point, choice, goals, study.description) for point in choice.front]
-    validation = results.checks.validations.get(choice.point.trial)
-    why = why_chosen(choice, results.choose(), goals)
-    unseen = validation.scores if validation else None
-    conclusion = Conclusion(verdict, missed, why, reasons, final.metrics, unseen, [*select, "--trial"])
+    why, select = why_chosen(choice, results.choose(), goals), [*remarks.select, "--trial"]
+    conclusion = Conclusion(verdict, missed, why, reasons, remarks.metrics, validation_of(winner), select)
     report = render_report(model, manifest, choice, points, results.request, study.description, conclusion)
-    if results.checks != study.checks() and (target is source or final.validation):
+    if results.checks != study.checks() and (target is source or winner.look.validation):
         study.save(results.checks)
     with target.publishing() as staging:
         for name, text in ((files.MANIFEST, manifest.to_json()), (files.PARETO, to_csv(front)), (files.REPORT, report)):

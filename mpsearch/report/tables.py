@@ -25,7 +25,7 @@ def figures(measurement: Measurement) -> Figures:
         fp16_share=shares.mean,
         fp16_mac_share=shares.multiply_adds,
         fp16_activation_share=shares.activations,
-        similarity=measurement.scores.similarity,
+        similarity=None if measurement.scores.failure else measurement.scores.similarity,
         similarity_source=measurement.similarity_source,
     )
 

@@ -1,15 +1,15 @@
 """Puts the result into words, as the verdict. It says only what the trials show."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from mpsearch.records.errors import some
+from mpsearch.records.evidence import Look
 from mpsearch.records.formats import FP32, label
 from mpsearch.records.manifest import TaskOutcome
-from mpsearch.records.measurement import TIE, Choice, Goals, Point, SimilaritySource, find_origin, load_of
+from mpsearch.records.measurement import TIE, Choice, Goals, Point, faster_than, find_origin
 from mpsearch.records.options import DEFAULT_STEPS
-from mpsearch.records.study import Checks, RareErrors
-from mpsearch.similarity.comparer import LEAST_MARGIN
 from mpsearch.similarity.task import ACCURACY
 from mpsearch.store.manifest import Manifest
 
@@ -22,14 +22,14 @@ TF32_DROPPED = (
     "find a faster answer."
 )
 EARLIER_RELEASE = (
-    "An earlier release made this study, and its scores miss errors beside a common offset, in scatters, on the early "
-    "calls of a loop and in other input ranges. Run `mpsearch optimize` again to check them."
+    "An earlier release made this study. It guarded fewer choices, and its scores may miss errors beside a common "
+    "offset, in scatters and on the early calls of a loop. Run `mpsearch optimize` again to check them."
 )
 FIRST_RELEASE = (
     "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
     "Run `mpsearch optimize` again to check them."
 )
-CALIBRATION_UNCHECKED = "This trial was not run on the samples that set the scales. `mpsearch verify` does that."
+TIMED_OUT = "--timeout ended the search before it had an answer, so FP32 is exported. Run it again with more time."
 NOTHING_TO_RESCALE = "--rescale found nothing that an exponent mends, so no weight was scaled."
 RESCALING_WON_NOTHING = "The rescaled model was searched too, and did no better. So no weight was scaled."
 RESCALING_NOT_COMPARED = (
@@ -37,12 +37,12 @@ RESCALING_NOT_COMPARED = (
 )
 
 
-def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals: Goals, *, rejected: bool) -> str:
-    """`rejected` says that the chosen point fails on --validate-data."""
+def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals: Goals, look: Look) -> str:
     result = manifest.result
     speed = f"{result.qps or 0:,.1f} QPS ({manifest.environment.speed_label()})"
     similarity = f"similarity {result.similarity:.6g} ({result.similarity_source})"
-    start = "Do not ship this: it fails on --validate-data. " if rejected else ""
+    where = "on --validate-data" if look.rejections else "its check"
+    start = f"Do not ship this: it fails {where}. " if look.status == "failed" else ""
     formats, baseline = label(*result.format_shares), result.baseline
     if choice.buys_nothing:
         start += f"{formats} buys nothing for this model on this device"
@@ -68,6 +68,29 @@ def headline(manifest: Manifest, choice: Choice, points: Sequence[Point], goals:
         f"{start}With {kept:,} of {len(manifest.layers):,} layers in FP32 and {work}, "
         f"the model gives {speed}{ratio} at {similarity}{_all_fp16(points, goals)}."
     )
+
+
+def status_in_words(look: Look, source: str) -> str:
+    """Says what has been shown, and what it takes to show more."""
+    found, start = look.evidence, look.status.capitalize()
+    if found.failure_rate is None and look.status == "passed":
+        return f"{start}: this is the original model in FP32 with TF32 off, which needs no evidence."
+    text = f"{start}: no unseen input was checked."
+    if found.failure_rate is not None:
+        # The bound is rounded up, so that it still holds.
+        digits = 1 - math.floor(math.log10(percent := 100 * found.failure_rate))
+        text = (
+            f"{start}: {found.failures:,} of {found.unseen:,} unseen inputs fail ({source}), so the failure rate is at "
+            f"most {math.ceil(percent * 10**digits) / 10**digits:g}%, with {found.confidence:.0%} confidence."
+        )
+    return text + f" {look.doubt[:1].upper()}{look.doubt[1:]}." * bool(look.doubt)
+
+
+def missed_by(look: Look) -> list[str]:
+    """Returns a sentence for each goal that a look shows to be missed, or leaves open where it must not."""
+    rate = look.goals.max_failure_rate if look.goals and look.status == "unproven" else None
+    unproven = [f"--max-failure-rate {100 * rate:.3g}% is not shown to be met: {look.doubt}."] if rate else []
+    return [*look.refutations, *look.rejections, *unproven]
 
 
 def why_chosen(choice: Choice, by_rule: Choice, goals: Goals) -> str:
@@ -101,7 +124,8 @@ def goals_in_words(goals: Goals, manifest: Manifest) -> str:
     speed = f"{goals.target_qps:,.10g} QPS" if goals.target_qps else speed
     limits = [f"a drop of at most {task.max_drop:g} in {task.metric}"] if (task := manifest.result.task) else []
     limits += [f"a similarity of at least {some(floors, 4)}"] * bool(floors)
-    return f"Goals: {speed}, at {' and '.join(limits)}."
+    rate = f", on all but {100 * goals.max_failure_rate:.3g}% of the inputs" if goals.max_failure_rate else ""
+    return f"Goals: {speed}, at {' and '.join(limits)}{rate}."
 
 
 def task_in_words(task: TaskOutcome, source: str) -> str:
@@ -126,13 +150,6 @@ def metric_of(manifest: Manifest, output: str | None = None) -> str:
     return "the default metric" if metric == "auto" else metric
 
 
-def faster_than(chosen: Point, points: Sequence[Point], goals: Goals) -> list[Point]:
-    """The points that beat `chosen` by more than timing noise, fastest first."""
-    most = chosen.speed_bounds(goals.objective)[1]
-    faster = (p for p in points if p.measurement.timing and p.speed_bounds(goals.objective)[0] > most)
-    return sorted(faster, key=lambda point: -point.speed(goals.objective))
-
-
 def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[str]:
     result = manifest.result
     if result.task:
@@ -149,9 +166,9 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
             f"Mul{'s' * (added > 1)}. In FP32 that changes no output on your samples. The baselines are rescaled too."
         )
     yield from _about_scales(manifest)
-    if result.variants and choice.point.qualifies(goals):
-        labels = dict.fromkeys(re.sub(r"sample \d+ shifted by \d+", "a sample shifted", x) for x in result.variants)
-        yield f"It also holds on samples derived from yours: {'; '.join(labels)}."
+    if result.variants and choice.point.qualifies(goals) and result.status != "failed":
+        labels = dict.fromkeys(re.sub("the values of .*", "the values of counterexamples", x) for x in result.variants)
+        yield f"It also holds on stress cases: {'; '.join(labels)}."
     if (worst := result.worst_case_similarity) is not None and worst >= goals.usual_floor:
         yield f"If TensorRT gives its convolutions FP16 accumulators, the similarity is {worst:.6g} (emulated)."
     if result.built:
@@ -168,27 +185,16 @@ def _about_scales(manifest: Manifest) -> Iterator[str]:
     if data.calibration:
         smoothed = len({item.tensor for item in used if item.smoothing})
         yield (
-            f"{data.calibration:,} samples set the 8-bit scales, and {data.count - data.calibration:,} others scored "
-            "them." + f" The outliers of {smoothed:,} of the tensors are smoothed into the weights." * bool(smoothed)
+            f"{data.calibration:,} samples set the 8-bit scales, and others scored them."
+            + f" The outliers of {smoothed:,} of the tensors are smoothed into the weights." * bool(smoothed)
         )
     else:
         source = "the model" if "model" in methods else "the cache"
         yield f"The 8-bit scales come from {source}. If your samples helped to set them, the similarity is too high."
 
 
-def tf32_warning(why: str) -> str:
-    return f"TF32 is off, because {why}. The manifest says so; any other build must turn it off too."
-
-
 def not_checked(unusable: Mapping[str, str]) -> list[str]:
     return [f"A sample {label} could not be checked: {why}." for label, why in unusable.items()]
-
-
-def tipping_warning(where: str) -> str:
-    return (
-        f"The model may be near a tipping point {where}. On rare inputs like it, 8-bit layers can fall far below the "
-        "floor. Check many with --validate-data, or judge by your task with --max-drop."
-    )
 
 
 def convolution_warning(count: int, worst_case: float | None) -> str:
@@ -201,83 +207,21 @@ def convolution_warning(count: int, worst_case: float | None) -> str:
     )
 
 
-def rare_error_warnings(
-    point: Point, by_trial: Mapping[int, RareErrors], goals: Goals, missing_texts: int
-) -> Iterator[str]:
-    """Says what the shifted copies leave open about the point that is exported."""
-    own, others = by_trial.get(point.trial), [item for trial, item in by_trial.items() if trial != point.trial]
-    if own and own.fails(goals):
-        remedy = "" if point.assignment.precisions else " TF32 is the only rounding in it, so try --no-tf32."
-        yield f"It {on_copies(own, goals, point.measurement.similarity_source)}.{remedy}"
-        return
-    causes = {
-        "Other trials fail on rare inputs": any(item.fails(goals) for item in others),
-        "The check for rare errors was cut short": own and not own.complete,
-        "Other trials come close to the floor on rare inputs": any(item.lacks_margin(goals) for item in others),
-    }
-    if cause := next((text for text, holds in causes.items() if holds), None):
-        tried = f"passes {own.copies:,} shifted copies" if own else "was not run on shifted copies"
-        yield (
-            f"{cause}. This trial {tried} of your samples, so it may still fail on some inputs. "
-            "Check many with --validate-data."
-        )
-    elif missing_texts:
-        yield (
-            "Attention can amplify rounding on rare texts, and yours are too few to show an error on one in 40. "
-            f"Check at least {missing_texts:,} others with --validate-data."
-        )
-
-
-def near_floor_warnings(point: Point, checks: Checks, goals: Goals) -> Iterator[str]:
-    """Says where a point passes its further samples with little or no margin."""
-    shifted, found = checks.rare_errors.get(point.trial), checks.on_calibration.get(point.trial, {})
-    seen = [("a calibration sample", *item) for item in found.items()]
-    seen += [("a shifted copy of a sample", *item) for item in (shifted.by_output.items() if shifted else ())]
-    loads = {item: load_of(item[2], floor) for item in seen if (floor := goals.floors.get(item[1]))}
-    highest = max(loads.values(), default=0)
-    if highest <= 1 and (highest > 1 / LEAST_MARGIN or (shifted and shifted.lacks_margin(goals))):
-        where, output, similarity = max(loads, key=loads.__getitem__)
-        yield (
-            f"On {where}, '{output}' comes down to {similarity:.4g} ({point.measurement.similarity_source}), so a few "
-            f"inputs may fall below the floor of {goals.floors[output]:.10g}. For more room, raise --min-similarity."
-        )
-
-
-def on_copies(found: RareErrors, goals: Goals, source: SimilaritySource) -> str:
-    count = f"{found.failed:,} of {found.copies:,} " * (found.complete and found.floors == goals.floors)
-    return f"is below the floor on {count}shifted copies of your samples, down to {found.lowest:.4g} ({source})"
-
-
-def exclusions(choice: Choice, points: Sequence[Point], goals: Goals, checks: Checks) -> Iterator[str]:
-    """Names the trials above the floor that would be on the front, but for a margin, a rare error or a refusal."""
-    excluded, shifted = dict[str | None, list[Point]](), checks.rare_errors
+def exclusions(choice: Choice, points: Sequence[Point], goals: Goals) -> Iterator[str]:
+    """Names the trials that would be on the front, but for a counterexample, the margin or a refusal."""
+    excluded: dict[str | None, list[Point]] = {}
     for point in sorted(points, key=lambda point: -point.speed(goals.objective)):
         beaten = any(other.dominates(point, goals.objective) for other in choice.front)
         if point.trial != choice.point.trial and not beaten:
-            objection = point.objection(goals)
-            is_rare = objection == "not safe" and point.trial in shifted and shifted[point.trial].fails(goals)
-            excluded.setdefault("rare errors" if is_rare else objection, []).append(point)
-    if rare := excluded.get("rare errors"):
-        first, *others = sorted(rare, key=lambda point: not shifted[point.trial].complete)
-        failure = on_copies(shifted[first.trial], goals, first.measurement.similarity_source)
-        timing, gain = first.measurement.timing, first.qps / (choice.point.qps or 1)
-        if goals.objective == "qps" and timing and gain > 1:
-            failure += f". It has {gain:.2f} times the QPS ({timing.source})"
-        also = f" Such copies rule out {_trials(others)} too." if others else ""
-        yield (
-            f"Trial {first.trial} is left off the front: it {failure}.{also} "
-            "If rare errors do you no harm, lower --min-similarity, or judge by your task with --max-drop."
-        )
+            excluded.setdefault(point.objection(goals), []).append(point)
     if unsafe := excluded.get("not safe"):
-        expected = min(score.cautious for score in unsafe[0].measurement.scores.outputs.values())
-        seen = expected in checks.on_calibration.get(unsafe[0].trial, {}).values()
-        where = "On the calibration samples" if seen else "With the margin, the derived samples and the headroom"
-        if not seen and (copies := shifted.get(unsafe[0].trial)) and expected in copies.cautious.values():
-            where = f"With the margin on shifted copies, the worst of which gives {copies.lowest:.4g}"
-        yield (
-            f"Above the floor on your samples, but left off the front as not safe on others: {_trials(unsafe)}. "
-            f"{where}, trial {unsafe[0].trial} falls to {expected:.6g}."
+        first, scores = unsafe[0], unsafe[0].measurement.scores
+        found = [first.refutation, *(f"The {text}." for text in goals.shortfalls(scores))]
+        why = (
+            next(filter(None, found), None)
+            or "The error is too near the floor for the few samples that the search saw."
         )
+        yield f"Left off the front as not safe: {_trials(unsafe)}. In trial {first.trial}, {why[0].lower()}{why[1:]}"
     if refused := excluded.get("does not build"):
         yield f"Left off the front because the build check refused a node: {_trials(refused)}."
 
@@ -297,7 +241,7 @@ def _all_fp16(points: Sequence[Point], goals: Goals) -> str:
     outputs = [(scores.outputs[name], floor) for name, floor in goals.floors.items()]
     if below := [score.similarity for score, floor in outputs if score.similarity < floor]:
         return f"; all-FP16 is broken (similarity {min(below):.6g})"
-    if variants := [worst for score, floor in outputs if (worst := score.worst_variant) and worst[1] < floor]:
+    if variants := [worst for score, floor in outputs if (worst := score.worst_stress) and worst[1] < floor]:
         label, similarity = min(variants, key=lambda variant: variant[1])
         return f"; all-FP16 is broken {label} (similarity {similarity:.6g})"
     return ""

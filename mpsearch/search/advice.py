@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +16,11 @@ from mpsearch.model.ends import fp32_ends, with_fp16_io
 from mpsearch.model.layers import carry_over
 from mpsearch.observe.feedback import likely_states
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.errors import MpsearchError, some
+from mpsearch.records.errors import MpsearchError, first_flags, some
 from mpsearch.records.formats import FORMATS, FP16
 from mpsearch.records.measurement import Choice, Goals, Point, Scores
 from mpsearch.records.names import as_globs
-from mpsearch.records.reasons import Cause, Reason
+from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
 from mpsearch.records.study import Findings, Rescaling
 from mpsearch.rewrite.lowering import Lowering
 from mpsearch.search.localization.needs import find_ranges
@@ -38,11 +39,8 @@ _OF_RANGE = (
 )
 _OF_SPEED = (Cause.CASTS_COST_MORE, Cause.NO_GAIN, Cause.NOT_CHOSEN)
 _NOTABLE_GAIN = 0.01
-_GAIN_FOR_NEW_TYPES = 0.05
-"""The caller must change too, so FP16 inputs and outputs are suggested only for this much."""
-_GAIN_FOR_UNPADDED = 0.05
-"""Leaving out padded positions weakens the promise, so it is suggested only for this much."""
-_MOST_FLAGS = 4
+_LARGE_GAIN = 0.05
+"""A flag that changes the caller's types, or that weakens the promise, is suggested only for this much."""
 
 
 def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason], deadline: Deadline) -> Iterator[str]:
@@ -68,7 +66,7 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
         return
     with suppress(OutOfTimeError, MpsearchError):
         deadline.check()
-        ranges = find_ranges(problem, setup.screen.scorer, setup.survey.seen.extrapolated, faulty)
+        ranges = find_ranges(problem, setup.screen.scorer, setup.survey.subject.extrapolation.peaks, faulty)
         parts = find_parts(model, ranges)
         if not (mended := model.mask(position for part in parts for position in part.exponents) & faulty).any():
             return
@@ -89,53 +87,68 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
 
 def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
     """Prices the chosen point with a state's inputs and outputs in FP16, or else with all that fit."""
-    problem, model, seen = setup.problem, setup.problem.model, setup.survey.seen
-    chosen, index = choice.point.assignment.unquantized, setup.reference.loudest() or 0
+    problem, model, reference = setup.problem, setup.problem.model, setup.reference
+    chosen, case = choice.point.assignment.unquantized, reference.loudest() or reference.samples[0]
+    peak = partial(setup.survey.subject.extrapolation.peak, reference)
     if model.fp16_io or problem.move.target is not FP16 or choice.target_status == "met" or not setup.screen:
         return
     limit, ends = FORMATS[FP16].largest / setup.inputs.options.headroom, fp32_ends(model)
-    states = setup.inputs.options.feed_back or likely_states(
-        setup.reference.samples[index], setup.reference.outputs[index]
-    )
+    states = setup.inputs.options.feed_back or likely_states(case.sample, case.outputs)
     sides = [
-        [name for name in side if name in ends and name in model.touching and 0 < seen.peak(name) <= limit]
-        for side in ((states.values(), states) if states else (setup.reference.samples[0], model.outputs))
+        [name for name in side if name in ends and name in model.touching and 0 < peak(name) <= limit]
+        for side in ((states.values(), states) if states else (case.sample, model.outputs))
     ]
     slow = model.mask(position for position, reason in reasons.items() if reason.cause in _OF_SPEED)
     prices, names = setup.seconds, [name for side in sides for name in side]
     before, casts = prices.total(chosen), prices.cast[[prices.lowering.tensor_index[name] for name in names]].sum()
-    if casts + (prices.nodes[0] - prices.nodes[1])[slow].clip(0).sum() < _GAIN_FOR_NEW_TYPES * before:
+    if casts + (prices.nodes[0] - prices.nodes[1])[slow].clip(0).sum() < _LARGE_GAIN * before:
         return
     cost = replace(prices, lowering=Lowering(with_fp16_io(model, names))).of_move(
         replace(problem.move, wide=chosen.wide)
     )
     gain = before / cost.total(cheapest(cost, problem.legal(chosen.where(FP16) | slow), problem.forced)) - 1
-    if names and gain >= _GAIN_FOR_NEW_TYPES:
+    if names and gain >= _LARGE_GAIN:
         flags = [f"--fp16-io {shlex.quote(text)}" for side in sides for text in as_globs(side, ends)]
-        more = " and so on" * (len(flags) > _MOST_FLAGS)
-        yield f"{' '.join(flags[:_MOST_FLAGS])}{more} would save Casts, and could win {gain:.0%} more QPS (estimated)."
+        yield f"{first_flags(flags)} would save Casts, and could win {gain:.0%} more QPS (estimated)."
 
 
 def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline: Deadline) -> Iterator[str]:
     """Emulates the fastest assignment, with its mask in FP16 too, and scores it with and without padded positions."""
-    problem, comparer, screen = setup.problem, setup.comparer, setup.screen
+    problem, comparer, screen = setup.problem, setup.inputs.comparer, setup.screen
     padded = [name for name, kind in comparer.kinds.items() if kind.positions and comparer.metrics[name] == AUTO]
     if not (padded and screen and findings) or problem.move.quantizes or comparer.task or choice.target_status == "met":
         return
     problem = problem.widening(findings.fastest.wide)
     allowed = problem.legal(problem.move.moved(findings.in_range) | masked_nodes(problem.model, setup.reference))
     fastest = problem.move.apply(cheapest(problem.cost, allowed, problem.forced))
-    if (gain := _gain(problem, *map(problem.prices.total, (choice.point.assignment, fastest)))) < _GAIN_FOR_UNPADDED:
+    if (gain := _gain(problem, *map(problem.prices.total, (choice.point.assignment, fastest)))) < _LARGE_GAIN:
         return
     with suppress(OutOfTimeError):
         deadline.check()
         scorers = screen.scorer, screen.scorer.judged_by(comparer.unpadded())
-        if found := spoiled_by_padding(*scorers, fastest, range(len(setup.reference.samples)), least_load=1):
+        if found := spoiled_by_padding(*scorers, fastest, setup.reference.cases, least_load=1):
             before, after = found
             yield (
                 f"The fastest assignment comes down to {before:.4g} (emulated), but only to {after:.4g} without the "
                 f"padded positions of {some(padded)}. If you never read those, --metric {UNPADDED} could win up to "
                 f"{_gain_in_words(problem, gain)}."
+            )
+
+
+def advice_on_choices(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
+    """Prices the chosen point with the nodes in FP16 that are FP32 only for the sake of a choice."""
+    problem, chosen = setup.problem, choice.point.assignment.unquantized
+    held, slow = (
+        problem.model.mask(position for position, reason in reasons.items() if reason.cause in causes)
+        for causes in (OF_CHOICES, _OF_SPEED)
+    )
+    if held.any() and problem.move.target is FP16 and choice.target_status != "met":
+        cost = problem.widening(chosen.wide).cost
+        fastest = cheapest(cost, chosen.where(FP16) | held | slow, problem.forced)
+        if (gain := _gain(problem, problem.prices.total(chosen), cost.total(fastest))) >= _NOTABLE_GAIN:
+            yield (
+                f"{held.sum():,} layers are FP32 so that no input flips a choice. If rare inputs may, "
+                f"--max-failure-rate could win up to {_gain_in_words(problem, gain)}."
             )
 
 
@@ -173,7 +186,7 @@ def advice_on_floor(setup: Setup, problem: Problem, findings: Findings, deadline
 def _what_it_needs(scores: Scores, goals: Goals) -> str:
     if goals.misses_task(scores):
         return f"but the {goals.shortfalls(scores)[0]}"
-    error = 1 - min(score.cautious for score in scores.outputs.values())
+    error = 1 - min((min(score.similarity_bound, score.lowest) for score in scores.outputs.values()), default=0)
     digits = 1 - math.floor(math.log10(max(error, 1e-9)))
     floor = 1 - math.ceil(error * 10**digits) / 10**digits
     return f"and passes with --min-similarity {floor:.{digits}f}" if floor > 0 else "but breaks the model"

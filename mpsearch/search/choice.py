@@ -1,20 +1,10 @@
-"""The Pareto front of measured points, and the choice among them."""
+"""The choice among measured points."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from mpsearch.records.measurement import Choice, Goals, Measurement, Point, TargetStatus
-from mpsearch.records.study import Checks
-
-
-def pareto_front(points: Iterable[Point], goals: Goals) -> list[Point]:
-    """The qualifying points that no other one beats, fastest first."""
-    front: list[Point] = []
-    qualifying = (point for point in points if point.qualifies(goals))
-    for point in sorted(qualifying, key=lambda p: (-p.speed(goals.objective), -p.similarity, p.trial)):
-        if not front or point.similarity > front[-1].similarity:
-            front.append(point)
-    return front
+from mpsearch.records.evidence import Checks
+from mpsearch.records.measurement import Choice, Goals, Measurement, Point, TargetStatus, pareto_front
 
 
 def hypervolume(points: Iterable[tuple[float, float]], reference: tuple[float, float]) -> float:
@@ -88,20 +78,16 @@ def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Meas
     ]
 
 
-def with_checks(points: Sequence[Point], checks: Checks) -> list[Point]:
-    """Marks the points that do not build, and expects no more of any than it gave on further samples."""
+def with_checks(points: Sequence[Point], checks: Checks, goals: Goals) -> list[Point]:
+    """Gives each point what was found after its trial: its counterexample, a lower bound, or a refused build."""
     refused = list(checks.refused)
 
     def checked(point: Point) -> Point:
-        scores = point.measurement.scores
-        if found := checks.on_calibration.get(point.trial):
-            scores = scores.at_most(found)
-        if shifted := checks.rare_errors.get(point.trial):
-            # FP32 has nothing to give way to, so it needs no margin.
-            expected = shifted.expected if point.assignment.precisions else shifted.similarity
-            scores = scores.at_most({name: expected(name) for name in scores.outputs})
-        if scores is not point.measurement.scores:
+        looks = (look for look in checks.looks_at(point.trial) if look.status == "failed" or look.goals is None)
+        refutation = next((text for look in looks for text in look.judged_by(goals)[0]), None)
+        if bounds := checks.bounds.get(point.trial):
+            scores = point.measurement.scores.with_bounds(bounds)
             point = replace(point, measurement=point.measurement.model_copy(update={"scores": scores}))
-        return replace(point, refused=True) if point.assignment.narrowed[refused].any() else point
+        return replace(point, refutation=refutation, refused=bool(point.assignment.narrowed[refused].any()))
 
     return list(map(checked, points))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.measurement import Confirmations, Measurement, Point
+from mpsearch.records.measurement import Confirmations, Measurement, Point, Scores
 from mpsearch.search.choice import finalists, with_checks
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.setup import Setup
-from mpsearch.store.trials import Worker
+from mpsearch.store.workers import Worker
 
 _TOGETHER = 3
 """Finalists that share the device's memory with FP32."""
@@ -36,7 +36,7 @@ class Confirmation:
 
     def _finalists(self) -> dict[int, Point]:
         study = self.worker.study
-        points = with_checks(study.points(), study.checks())
+        points = with_checks(study.points(), study.checks(), self.setup.problem.goals)
         found = finalists(points, self.fp32, self.setup.problem.goals, study.confirmations())
         return {point.trial: point for point in found}
 
@@ -69,9 +69,7 @@ class Confirmation:
                 return
             # Both may not fit on the device at once, which is no fault of the finalist. A crash is.
             (fp32,), assignment = self.meter.measure([self.fp32.assignment], unusable, final=True), group[0].assignment
-            crash = isinstance(error, ChildLostError) and setup.measurement(
-                assignment, setup.comparer.failed(error), None
-            )
+            crash = isinstance(error, ChildLostError) and setup.measurement(assignment, Scores.of_failure(error), None)
             results = [crash or measure_one(self.meter, setup, assignment, unusable, final=True)]
             if failure := results[0].scores.failure:
                 log.warning("Trial %d failed when it was measured again, and cannot win: %s", group[0].trial, failure)

@@ -10,8 +10,8 @@ import numpy as np
 from mpsearch.cost.prices import MoveCost
 from mpsearch.model.kinds import Kind
 from mpsearch.records.formats import Mask
-from mpsearch.records.measurement import TIE, Point, find_origin
-from mpsearch.search.choice import hypervolume, pareto_front
+from mpsearch.records.measurement import TIE, Point, find_origin, pareto_front
+from mpsearch.search.choice import hypervolume
 from mpsearch.search.localization.noise import Attempt, NoiseModel, noise_above, noise_budget
 from mpsearch.search.problem import Problem
 from mpsearch.search.tradeoff import Rung, cheapest, make_ladder

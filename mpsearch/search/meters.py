@@ -9,17 +9,18 @@ from typing import Protocol
 
 import numpy as np
 
-from mpsearch.backends.emulation.backend import EmulatedEngine, estimate
+from mpsearch.backends.emulation.backend import EmulatedBackend, EmulatedEngine, estimate
 from mpsearch.backends.isolation.backend import EngineBackend, EnginePlatform
 from mpsearch.backends.protocol import Engine
 from mpsearch.backends.timing import time_interleaved
-from mpsearch.evidence.scoring import Screen, score_run, why_unusable, with_headroom
+from mpsearch.evidence.scoring import score_run, why_unusable
 from mpsearch.observe.reference import Reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.measurement import Measurement, Scores
 from mpsearch.records.options import Options
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import Screen, with_headroom
 from mpsearch.search.setup import Setup
 from mpsearch.system.progress import Deadline
 
@@ -66,8 +67,8 @@ def engine_policy(options: Options) -> Policy:
 
 def emulation_policy(options: Options, problem: Problem, reference: Reference) -> Policy:
     # Planning and storing a trial take about as long as six runs.
-    runs = len(reference.samples) + 6
-    affordable = problem.runs_in(10, reference.extra_seconds(reference.variants) / runs) // runs
+    runs = len(reference.cases) + 6
+    affordable = problem.runs_in(10, reference.extra_seconds(reference.cases) / runs) // runs
     return Policy(
         options.trials or int(np.clip(affordable, 14, 40)),
         trials_for_rounding=options.trials or 22,
@@ -128,11 +129,11 @@ def open_meters(setup: Setup, folder: Path, timing_cache: Path, deadline: Deadli
 def measure_one(
     meter: Meter, setup: Setup, assignment: Assignment, unusable: Mapping[str, str], final: bool = False
 ) -> Measurement:
-    """A candidate that does not build or run gets similarity 0, its reason, and no timing."""
+    """A candidate that does not build or run gets its reason, and neither a similarity nor a timing."""
     try:
         return meter.measure([assignment], unusable, final)[0]
     except CandidateError as error:
-        return setup.measurement(assignment, setup.comparer.failed(error), None)
+        return setup.measurement(assignment, Scores.of_failure(error), None)
 
 
 @dataclass(frozen=True)
@@ -154,14 +155,20 @@ class EmulatedMeter:
         ]
 
     def build(self, assignment: Assignment) -> Engine:
-        return EmulatedEngine(self.screen.scorer.emulator.runner(assignment, tf32=self.screen.scorer.kernels.tf32))
+        """The search's emulator watches only the running sums that its own cases could overflow."""
+        scorer, samples = self.screen.scorer, self.setup.inputs.samples
+        if len(samples.data.entries) + len(samples.validation.entries) == len(samples.seen):
+            return EmulatedEngine(scorer.emulator.runner(assignment, tf32=scorer.kernels.tf32))
+        self.close()
+        return EmulatedBackend(scorer.model, scorer.kernels, scorer.custom_ops).build(assignment)
 
     def worst_case(self, assignment: Assignment) -> float | None:
         scorer = self.screen.scorer
         if not scorer.model.fixed_accumulators(assignment):
             return None
         run = scorer.emulator.runner(assignment, tf32=scorer.kernels.tf32, worst_case=True)
-        return score_run(run, scorer.reference, scorer.comparer, scorer.reference.labels.values()).similarity
+        scores = score_run(run, scorer.reference, scorer.comparer, scorer.reference.stress.values())
+        return None if scores.failure else scores.similarity
 
     def discard(self, assignments: Collection[Assignment]) -> None:
         pass
@@ -217,10 +224,12 @@ class EngineMeter:
 
     def _score(self, unusable: dict[str, str], assignment: Assignment, engine: Engine) -> Scores:
         """The FP32 engine adds to `unusable`."""
-        reference, comparer = self.setup.reference, self.setup.comparer
+        reference, comparer = self.setup.reference, self.setup.inputs.comparer
         if assignment.precisions:
             return score_run(engine.run, reference, comparer, unusable)
-        for index, variant in reference.variants.items():
-            if variant.label not in unusable and (problem := why_unusable(engine.run, reference, comparer, index)):
-                unusable[variant.label] = problem
+        for key, label in reference.stress.items():
+            if label not in unusable and (
+                problem := why_unusable(engine.run, reference, comparer, reference.cases[key])
+            ):
+                unusable[label] = problem
         return score_run(engine.run, reference, comparer, unusable).model_copy(update={"unusable": dict(unusable)})

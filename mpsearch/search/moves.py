@@ -13,9 +13,8 @@ from mpsearch.model.graph import Model
 from mpsearch.model.groups import connected_parts
 from mpsearch.records.assignment import Assignment, Move
 from mpsearch.records.formats import BF16, FLOATS, PRECISIONS, QUANTIZED, Mask, Precision
-from mpsearch.records.measurement import Point
+from mpsearch.records.measurement import Point, pareto_front
 from mpsearch.records.study import Findings
-from mpsearch.search.choice import pareto_front
 from mpsearch.search.problem import Problem, always_wide
 
 Offer = Callable[[Model, Assignment, Findings], Mask]

@@ -3,22 +3,21 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from mpsearch.evidence.copies import NOTABLE_LOAD
-from mpsearch.evidence.scoring import EmulatedScorer
 from mpsearch.records.assignment import Assignment
+from mpsearch.search.screen import EmulatedScorer
 
 _MOSTLY = 2.0
 """The padded positions must raise the error by this factor."""
 
 
 def spoiled_by_padding(
-    whole: EmulatedScorer, used: EmulatedScorer, assignment: Assignment, indices: Collection[int], least_load: float
+    whole: EmulatedScorer, used: EmulatedScorer, assignment: Assignment, ids: Collection[str], least_load: float
 ) -> tuple[float, float] | None:
     """Returns the similarities with and without them, if they cause most of an error that is above `least_load`."""
-    goals, before = whole.comparer.goals, whole.on(assignment, indices)
+    goals, before = whole.comparer.goals, whole.on(assignment, ids)
     if (load := goals.load(before)) <= least_load:
         return None
-    if load <= _MOSTLY * goals.load(after := used.on(assignment, indices)):
+    if load <= _MOSTLY * goals.load(after := used.on(assignment, ids)):
         return None
     return min(before.lowest.values()), min(after.lowest.values())
 
@@ -29,11 +28,12 @@ def judging_short_texts(scorer: EmulatedScorer) -> tuple[EmulatedScorer, tuple[s
     In some encoders their padded positions amplify any rounding, TF32's too. Holding them would then cost TF32 and
     many layers, and two texts would not show that others hold. So they need only be finite.
     """
-    if not (short := scorer.reference.unread_padding):
+    cases = scorer.reference.cases
+    if not (short := {key: replace(case, short_text=False) for key, case in cases.items() if case.short_text}):
         return scorer, ()
-    strict = scorer.with_variants(replace(scorer.reference, unread_padding=frozenset()))
+    strict = scorer.with_reference(replace(scorer.reference, cases=cases | short))
     whole, used = (item.afresh().with_tf32(True) for item in (strict, scorer))
-    if not (found := spoiled_by_padding(whole, used, scorer.model.all_fp32(), short, NOTABLE_LOAD)):
+    if not (found := spoiled_by_padding(whole, used, scorer.model.all_fp32(), short, _MOSTLY**-2)):
         return strict, ()
     return scorer, (
         "In texts of 2 or 3 tokens, only the used positions are held to the floor: the padded ones amplify rounding "

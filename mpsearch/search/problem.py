@@ -103,6 +103,10 @@ class Problem:
         wide = nodes | always_wide(self.model, self.move.target, self.accumulate)
         return self if np.array_equal(wide, self.move.wide) else replace(self, move=replace(self.move, wide=wide))
 
+    def pinning(self, nodes: Mask) -> "Problem":
+        """Returns the problem in which `nodes` must be FP16 too."""
+        return replace(self, pinned_fp16=self.pinned_fp16 | nodes) if self.move.target is FP16 and nodes.any() else self
+
     def runs_in(self, seconds: float, extra: float = 0.0) -> int:
         """About how many emulated runs two cores do in that time, if each takes `extra` seconds more than usual.
 

@@ -16,7 +16,8 @@ from mpsearch.records.signature import Shape
 from mpsearch.records.study import Rescaling
 from mpsearch.rewrite.exponents import Rescaled, replay
 from mpsearch.search.localization.needs import find_ranges
-from mpsearch.search.setup import Setup, Survey, prepare
+from mpsearch.search.setup import Setup, prepare
+from mpsearch.search.survey import Survey
 from mpsearch.search.tradeoff import cheapest
 from mpsearch.system.progress import Deadline, Progress
 
@@ -31,7 +32,7 @@ def find_rescaling(survey: Survey, deadline: Deadline, progress: Progress) -> Re
         return None
     progress.stage("Rescaling")
     problem, scorer = setup.problem, setup.screen.scorer
-    ranges = find_ranges(problem, scorer, survey.seen.extrapolated)
+    ranges = find_ranges(problem, scorer, survey.subject.extrapolation.peaks)
     parts = find_parts(problem.model, ranges)
     if not (exponents := proven(problem.model, parts, ranges.spans, setup.reference, scorer.custom_ops)):
         return None
@@ -50,26 +51,26 @@ def _out_of_range(model: Model, ranges: Ranges) -> Mask:
 
 def rescaled_survey(survey: Survey, rescaling: Rescaling) -> Survey:
     """Rescaling is exact, so nothing has to run again."""
-    original, seen = survey.inputs.model, survey.seen
-    rescaled = replay(original, rescaling.exponents)
+    subject, expected = survey.subject, survey.subject.extrapolation.peaks
+    rescaled = replay(original := subject.inputs.model, rescaling.exponents)
     model, versions = rescaled.model, rescaled.versions
 
     def moved(reasons: Mapping[int, Reason]) -> dict[int, Reason]:
         return {model.by_name[original.nodes[position].name].position: item for position, item in reasons.items()}
 
-    peaks = {name: seen.extrapolated[old] * 2.0**e for name, (old, e) in versions.items() if old in seen.extrapolated}
-    return replace(
-        survey,
-        inputs=replace(survey.inputs, model=model),
-        seen=replace(seen, reference=_scaled(seen.reference, rescaled), extrapolated=seen.extrapolated | peaks),
-        validation=survey.validation and _scaled(survey.validation, rescaled),
-        traced=replace(survey.traced, shapes=_with_versions(survey.traced.shapes, rescaled)),
-        decided=moved(survey.decided),
-        guarded=moved(survey.guarded),
-        near_decisions=moved(survey.near_decisions),
-        seeds=[carry_over(seed, original, model) for seed in survey.seeds],
-        listed=survey.listed and carry_over(survey.listed, original, model),
-        rescaling=rescaling,
+    peaks = expected | {name: expected[old] * 2.0**e for name, (old, e) in versions.items() if old in expected}
+    return Survey(
+        replace(
+            subject,
+            inputs=replace(subject.inputs, model=model),
+            reference=_scaled(subject.reference, rescaled),
+            extrapolation=replace(subject.extrapolation, peaks=peaks),
+        ),
+        replace(survey.traced, shapes=_with_versions(survey.traced.shapes, rescaled)),
+        moved(survey.guarded),
+        moved(survey.near_decisions),
+        [(carry_over(seed, original, model), origin) for seed, origin in survey.seeds],
+        rescaling,
     )
 
 
@@ -79,7 +80,7 @@ def _with_versions(shapes: Mapping[str, Shape], rescaled: Rescaled) -> dict[str,
 
 def _scaled(reference: Reference, rescaled: Rescaled) -> Reference:
     peaks = {
-        name: Peak(top.magnitude * 2.0**exponent, top.sample, top.on_samples * 2.0**exponent)
+        name: Peak(top.magnitude * 2.0**exponent, top.case, top.on_samples * 2.0**exponent)
         for name, (old, exponent) in rescaled.versions.items()
         if (top := reference.peaks.get(old))
     }

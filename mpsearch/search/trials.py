@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 from mpsearch.records.errors import InputError
-from mpsearch.records.measurement import Measurement, Point, find_origin
-from mpsearch.search.choice import pareto_front
+from mpsearch.records.measurement import Measurement, Point, find_origin, pareto_front
+from mpsearch.search.choice import with_checks
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.planner import Planner
 from mpsearch.search.setup import Setup
-from mpsearch.store.trials import Candidate, Worker, barred
+from mpsearch.store.trials import Candidate, barred
+from mpsearch.store.workers import Worker
 from mpsearch.system.progress import OutOfTimeError
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,10 @@ class TrialLoop:
             log.warning("Trial %d failed: %s", number, point.measurement.scores.failure)
         log.debug("Trial %d (%s): %s", number, candidate.origin, point.measurement.model_dump_json())
         self._worker.progress.advance()
-        kept = {other.trial for other in pareto_front([*points, point], self._setup.problem.goals)}
+        goals = self._setup.problem.goals
+        kept = {
+            other.trial for other in pareto_front(with_checks([*points, point], self._study.checks(), goals), goals)
+        }
         meter.discard([p.assignment for p in (*points, point) if p.trial not in kept and p.origin != "fp32"])
 
     def _measure(self, meter: Meter, candidate: Candidate, points: Sequence[Point]) -> Measurement:

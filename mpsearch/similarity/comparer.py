@@ -1,6 +1,7 @@
 """Applies a job's metrics and floors to all outputs of a sample, and sums up over the samples."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
@@ -33,8 +34,9 @@ from mpsearch.system.user_code import function_name
 _RELATIVE_L2 = {*AUTOMATIC, "l2"}
 LEAST_MARGIN = 1.25
 _MOST_MARGIN = 3.0
+"""The search takes the worst error so many times, by how much the errors differ between its samples."""
 _DEVIATIONS = 4.0
-"""On unseen data the error may lie this many standard deviations above its mean, on a linear or a log scale."""
+"""On unseen data the error may lie this many standard deviations above its mean, on a log scale."""
 Row = dict[str, Comparison]
 
 
@@ -94,6 +96,7 @@ def make_goals(outputs: Sequence[str], options: Options) -> Goals:
         min_similarity=floor(options.metric),
         floors=floors,
         max_drop=max_drop,
+        max_failure_rate=options.max_failure_rate,
         floor_named=options.min_similarity is not None,
     )
 
@@ -107,6 +110,8 @@ class Comparer:
         self.metrics = {name: options.output_metric.get(name, options.metric) for name in self.goals.floors}
         self.task = None if self.goals.max_drop is None else Task(options.task, options.labels, list(self.metrics))
         self.kinds: dict[str, OutputKind] = {}
+        self.tolerated = 0
+        """So many of the worst samples are left out of `scores`, unless they are broken."""
         own = {name: text for name, text in self.metrics.items() if text not in DEFAULT_FLOORS}
         # A file is run once, however many outputs name it. Functions that were given in Python may share a name.
         files = {text: UserMetric(text) for text in set(own.values()) if not isinstance(text, GivenFunction)}
@@ -134,6 +139,12 @@ class Comparer:
         informed = copy.copy(self)
         informed.kinds = {name: kinds[name] for name in self.automatic if name in kinds}
         return informed
+
+    def tolerating(self, samples: int) -> Self:
+        """A copy that leaves out as many of so many samples as may well miss the floor at `max_failure_rate`."""
+        lenient = copy.copy(self)
+        lenient.tolerated = math.ceil(samples * (self.goals.max_failure_rate or 0) - 0.25)
+        return lenient
 
     def unpadded(self) -> Self:
         """A copy whose default metric leaves out padded positions."""
@@ -184,31 +195,23 @@ class Comparer:
             for name in self.metrics
         }
 
-    def broken_row(self) -> Row:
-        return dict.fromkeys(self.metrics, BROKEN)
-
-    def failed(self, error: Exception) -> Scores:
-        """Returns the scores of a candidate that did not build or run."""
-        return self.scores({0: self.broken_row()}, str(error))
-
     def noise(self, row: Row) -> float:
         return sum(self._weights[name] * comparison.noise for name, comparison in row.items())
 
     def scores(
-        self,
-        rows: Mapping[int, Row],
-        failure: str | None = None,
-        variants: Mapping[int, str] | None = None,
-        task: TaskScore | None = None,
+        self, rows: Mapping[str, Row], stress: Mapping[str, str] | None = None, task: TaskScore | None = None
     ) -> Scores:
-        """Sums up the rows of some samples, given by sample index. `variants` labels those that were derived."""
-        labels = variants or {}
-        outputs = {}
+        """Sums up the rows of some cases, given by id. `stress` labels those that are not the user's samples."""
+        labels, outputs = stress or {}, {}
+        noises = {key: self.noise(row) for key, row in rows.items()}
+        finite = (key for key, row in rows.items() if key not in labels and all(x is not BROKEN for x in row.values()))
+        excused = sorted(finite, key=noises.__getitem__, reverse=True)[: min(self.tolerated, len(rows) - 1)]
         for name in self.metrics:
-            given = {index: row[name] for index, row in rows.items() if index not in labels}
-            derived = [(labels[index], row[name]) for index, row in rows.items() if index in labels]
-            outputs[name] = _with_variants(given, derived) if derived else summarize(given)
-        return Scores(outputs=outputs, noise=max(map(self.noise, rows.values())), failure=failure, task=task)
+            given = {key: row[name] for key, row in rows.items() if key not in labels}
+            given = {key: item for key, item in given.items() if item.pooled or key not in excused}
+            derived = [(labels[key], row[name]) for key, row in rows.items() if key in labels]
+            outputs[name] = _with_stress(given, derived) if derived else summarize(given)
+        return Scores(outputs=outputs, noise=max(noises[key] for key in rows if key not in excused), task=task)
 
 
 def worst_of_calls(rows: Iterable[Row]) -> Row:
@@ -226,39 +229,30 @@ def worst_of_calls(rows: Iterable[Row]) -> Row:
     return worst
 
 
-def summarize(comparisons: Mapping[int, Comparison]) -> OutputScore:
+def summarize(comparisons: Mapping[str, Comparison]) -> OutputScore:
     errors = np.array([1 - item.similarity for item in comparisons.values()] or [0.0])
     counts = np.array([item.pooled for item in comparisons.values()])
     if counts.any() and all(item is not BROKEN for item in comparisons.values()):
-        error = float(errors @ counts / counts.sum())
-        bound = LEAST_MARGIN * error
+        error = bound = float(errors @ counts / counts.sum())
     else:
-        error = float(errors.max())
-        bound = with_margin(errors)
-    worst = sorted(((index, item.similarity) for index, item in comparisons.items()), key=lambda pair: pair[1])
-    return OutputScore(similarity=1 - error, cautious=max(0.0, 1 - bound), worst_samples=tuple(worst[:3]))
+        error, bound = float(errors.max()), expected_worst(errors)
+    bound = float(np.clip(bound, LEAST_MARGIN * error, _MOST_MARGIN * error))
+    worst = sorted(((key, item.similarity) for key, item in comparisons.items()), key=lambda pair: pair[1])
+    return OutputScore(similarity=1 - error, similarity_bound=max(0.0, 1 - bound), worst_samples=tuple(worst[:3]))
 
 
-def with_margin(errors: Floats, most: float = _MOST_MARGIN) -> float:
-    """Returns the error to expect at worst on other inputs like those that gave these."""
-    return float(np.clip(_expected_worst(errors), LEAST_MARGIN * errors.max(), most * errors.max()))
+def expected_worst(errors: Floats) -> float:
+    """Returns a prediction bound on the error of other inputs. Errors have long tails, so its scale is a log one."""
+    if len(logs := np.log(errors[errors > 0])) < 2:
+        return float(errors.max())
+    return float(np.exp(logs.mean() + _DEVIATIONS * logs.std(ddof=1) * np.sqrt(1 + 1 / len(logs))))
 
 
-def _expected_worst(errors: Floats) -> float:
-    """A model that amplifies rounding has errors with a long tail, so a prediction bound on a log scale counts too."""
-    bound = float(errors.mean() + _DEVIATIONS * errors.std())
-    if len(logs := np.log(errors[errors > 0])) > 1:
-        spread = logs.std(ddof=1) * np.sqrt(1 + 1 / len(logs))
-        bound = max(bound, float(np.exp(logs.mean() + _DEVIATIONS * spread)))
-    return bound
-
-
-def _with_variants(given: Mapping[int, Comparison], derived: Sequence[tuple[str, Comparison]]) -> OutputScore:
-    """The similarity stays that of the user's samples, and the worst variant lowers what is expected on others."""
+def _with_stress(given: Mapping[str, Comparison], stress: Sequence[tuple[str, Comparison]]) -> OutputScore:
+    """The similarity stays that of the user's samples. The worst stress case gets the least margin."""
     score = summarize(given)
     similarity, label = min(
-        (summarize({**given, -1: item}).similarity if item.pooled else item.similarity, label)
-        for label, item in derived
+        (summarize({**given, "": item}).similarity if item.pooled else item.similarity, label) for label, item in stress
     )
-    cautious = min(score.cautious, max(0.0, 1 - LEAST_MARGIN * (1 - similarity)))
-    return score.model_copy(update={"cautious": cautious, "worst_variant": (label, similarity)})
+    bound = min(score.similarity_bound, max(0.0, 1 - LEAST_MARGIN * (1 - similarity)))
+    return score.model_copy(update={"similarity_bound": bound, "worst_stress": (label, similarity)})

@@ -40,12 +40,6 @@ class Comparison:
     pooled: int = 0
     """For a share that is pooled over samples, how many elements it counts."""
 
-    def times(self, factor: float) -> "Comparison":
-        """Returns the score of an error that is so many times as large."""
-        if self is BROKEN:
-            return self
-        return Comparison(max(1 - factor * (1 - self.similarity), 0), factor**2 * self.noise, self.pooled)
-
 
 BROKEN = Comparison(0.0, 1.0)
 

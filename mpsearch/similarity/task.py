@@ -28,7 +28,10 @@ class Task:
             raise InputError(f"Unknown task '{self.name}'. Choose {ACCURACY} or file.py:function.")
         if self.name == ACCURACY and not labels:
             raise InputError("Accuracy needs labels. Save them in your samples, and name their key with --labels.")
+        self.is_users = self.name != ACCURACY
         self._function = None if self.name == ACCURACY else function_of(self.name)
+        self.fp32_figures: dict[tuple[str, ...], Floats] = {}
+        """What `figures` gave for the reference, by the ids of the samples."""
         self.drop_when_broken: float | None = None
         """How far the figure falls for outputs that say nothing, once `fit` has found that."""
 
@@ -42,11 +45,11 @@ class Task:
             return np.append(hits.mean(), hits)
         everything, groups = range(len(samples)), min(len(samples), _GROUPS)
         whole = self._call(samples, outputs, everything)
+        parts = ([i for i in everything if i % groups != group] for group in range(groups if groups > 1 else 0))
         try:
-            parts = ([i for i in everything if i % groups != group] for group in range(groups if groups > 1 else 0))
             rest = [self._call(samples, outputs, part) for part in parts]
         except InputError:
-            # A task may need all of its samples, as one that reads its labels from a file does.
+            # A task may need every class among its samples.
             rest = []
         return np.array([whole, *(groups * whole - (groups - 1) * figure for figure in rest)])
 
@@ -58,10 +61,6 @@ class Task:
             return TaskScore(fp32=fp32[0], value=None, fp32_error=_standard_error(fp32[1:]))
         paired = _standard_error((fp32 - figures)[1:]) if len(figures) == len(fp32) else None
         return TaskScore(fp32=fp32[0], value=figures[0], fp32_error=_standard_error(fp32[1:]), drop_error=paired)
-
-    def count_answers(self, samples: Sequence[Sample], outputs: Sequence[Outputs]) -> float:
-        """Returns how many answers accuracy counts. Another task's figure may move in steps of any size."""
-        return math.inf if self._function else len(self.figures(samples, outputs)) - 1
 
     def fit(self, samples: Sequence[Sample], outputs: Sequence[Outputs]) -> None:
         """Finds from FP32's outputs which of them the labels belong to, and what a broken model would lose on them.

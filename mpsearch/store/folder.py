@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from mpsearch.records.base import Record
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options, names_a_profile
-from mpsearch.records.study import CURRENT_METHOD, RESCALED, TF32_OFF, Identity, Published
+from mpsearch.records.study import RESCALED, TF32_OFF, Identity, Published
 from mpsearch.system.files import (
     STAGING_PREFIX,
     file_digest,
@@ -103,7 +103,7 @@ class OutputFolder:
     def engines(self, identity: Identity) -> Path:
         folders = {RESCALED: "rescaled", TF32_OFF: "no-tf32"}
         # An earlier release may have built another engine from the same assignment.
-        root = self._engines / f"method-{CURRENT_METHOD}" if identity.is_current else self._engines
+        root = self._engines / f"method-{identity.method}" if identity.method > 2 else self._engines
         return root.joinpath(*(name for mark, name in folders.items() if mark in identity.parts))
 
     def follow(self, identity: Identity) -> None:

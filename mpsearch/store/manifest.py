@@ -35,6 +35,7 @@ from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
 from mpsearch.rewrite.exponents import ADDED
 from mpsearch.rewrite.mixed import write_mixed
+from mpsearch.similarity.comparer import default_floor
 from mpsearch.system.files import file_digest, read_text, refuse_database, write_atomically
 from mpsearch.system.libraries import require_named
 
@@ -74,9 +75,21 @@ class Manifest(Record):
                 "Upgrade mpsearch."
             )
         try:
-            return cls.model_validate(content)
+            manifest = cls.model_validate(content)
         except ValidationError as error:
             raise InputError(f"{path}: {explain(error)}{_layer_at_fault(content, error)}.") from None
+        if "status" not in content["result"] and _has_failed(result := manifest.result):
+            return manifest.model_copy(update={"result": result.model_copy(update={"status": "failed"})})
+        return manifest
+
+    @property
+    def precisions_sha256(self) -> str:
+        precisions: list[Any] = sorted(
+            [layer.name, layer.precision, *filter(None, [layer.accumulator, layer.float_type])] for layer in self.layers
+        )
+        precisions += sorted([item.layer, item.reads, item.writes] for item in self.exponents)
+        precisions += sorted([item.layer, item.slot, item.scale, item.smoothing] for item in self.used_scales)
+        return hashlib.sha256(json.dumps(precisions).encode()).hexdigest()
 
     @property
     def original_layers(self) -> list[Layer]:
@@ -99,6 +112,41 @@ class Manifest(Record):
         head = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), head)
         tables = [_table(key, records) for key, records in rows.items() if records or key == "layers"]
         return ",\n".join([head.removesuffix("}").rstrip(), *tables]) + "\n}\n"
+
+
+def _has_failed(result: Outcome) -> bool:
+    """Judges a manifest from before the status by its figures. Of several floors, only the lowest is sure to bind."""
+    floor = min(
+        [
+            result.min_similarity,
+            *result.output_floor.values(),
+            *map(default_floor, result.metric_settings.output_metric.values()),
+        ]
+    )
+    task = result.task
+    drops = task and (task.value is None or max(task.fp32 - task.value, task.validation or 0) > task.max_drop + 1e-9)
+    return bool(drops) or any(x is not None and x < floor for x in (result.similarity, result.validation_similarity))
+
+
+def require_shippable(manifest: Manifest, allow_failed: bool) -> None:
+    """Raises InputError for a manifest that has failed, and warns of one that has not passed."""
+    result = manifest.result
+    if result.status == "failed" and not allow_failed:
+        raise InputError(
+            "The manifest has failed: its model is wrong on some input. Search again with that input in --data, "
+            "choose another point with `mpsearch select`, or pass --allow-failed."
+        )
+    if result.status == "failed":
+        log.warning("The manifest has failed: its model is wrong on some input.")
+    elif result.checked_sha256 not in (None, manifest.precisions_sha256):
+        log.warning(
+            "The manifest is unproven, since its precisions were edited after the check. Run `mpsearch verify`."
+        )
+    elif result.status == "unproven":
+        log.warning(
+            "The manifest is unproven: it was checked on %d unseen inputs. Run `mpsearch verify` on more.",
+            result.evidence.unseen,
+        )
 
 
 def _table(key: str, records: Sequence[Record]) -> str:
@@ -140,16 +188,10 @@ class Fingerprint(Record):
         build: BuildSettings | None = None,
     ) -> Self:
         """`build` is the manifest's settings with other shapes or libraries."""
-        precisions: list[Any] = sorted(
-            [layer.name, layer.precision, *filter(None, [layer.accumulator, layer.float_type])]
-            for layer in manifest.layers
-        )
-        precisions += sorted([item.layer, item.reads, item.writes] for item in manifest.exponents)
-        precisions += sorted([item.layer, item.slot, item.scale, item.smoothing] for item in manifest.used_scales)
         return cls(
             engine_sha256=file_digest(engine),
             model_sha256=model_sha256,
-            precisions_sha256=hashlib.sha256(json.dumps(precisions).encode()).hexdigest(),
+            precisions_sha256=manifest.precisions_sha256,
             build=build or manifest.build,
             own_shapes=build is not None and build.profiles != manifest.build.profiles,
             environment=environment,

@@ -68,6 +68,7 @@ def with_recorded_search(options: Options, manifest: Manifest) -> Options:
     """Returns the options with the goals, the metrics and the builder settings of an earlier search as defaults."""
     result, given = manifest.result, options.model_fields_set
     recorded: dict[str, object] = {"headroom": result.headroom, "fp16_io": manifest.build.fp16_io}
+    recorded["max_failure_rate"] = result.max_failure_rate
     # A flag also overrules the recorded goals that cannot stand beside it.
     if options.objective == "qps":
         recorded["target_qps"] = result.target_qps

@@ -17,10 +17,12 @@ from pydantic import BaseModel
 
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import FP16, Precision, format_version
+from mpsearch.records.evidence import Checks
+from mpsearch.records.formats import FP16, Precision
 from mpsearch.records.measurement import Confirmations, Goals, Measurement, Point
-from mpsearch.records.study import STUDY_FORMAT_VERSION, Checks, Description, Findings, Published, Request
+from mpsearch.records.study import STUDY_FORMAT_VERSION, Description, Findings, Published, Request
 from mpsearch.store.database import Database
+from mpsearch.store.migrations import read_checks
 from mpsearch.store.trials import Status, Trial
 
 METRIC_NAMES = "study:metric_names"
@@ -80,7 +82,8 @@ class StoredStudy:
         return self._load(Request)
 
     def checks(self) -> Checks:
-        return self._load(Checks) or Checks()
+        request = self.request()
+        return read_checks(self._get(_key(Checks, FP16)) or {}, list(request.goals.floors) if request else [])
 
     def published(self) -> Published | None:
         return self._load(Published)
@@ -89,16 +92,11 @@ class StoredStudy:
         return (self._load(Confirmations) or Confirmations({})).root
 
     def save(self, record: BaseModel) -> None:
-        if isinstance(record, Findings):
-            self.require_version(format_version((), record.in_range.wide_flags))
+        if isinstance(record, Checks) and self.description.format_version < STUDY_FORMAT_VERSION:
+            self.description = self.description.model_copy(update={"format_version": STUDY_FORMAT_VERSION})
+            self.save(self.description)
         precision = record.precision if isinstance(record, Findings) else FP16
         self._put(_key(type(record), precision), record.model_dump(mode="json"))
-
-    def require_version(self, version: int) -> None:
-        """Raises the study's format version before it stores something that a reader of a lower one would misread."""
-        if self.description.format_version < version:
-            self.description = self.description.model_copy(update={"format_version": version})
-            self.save(self.description)
 
     def complete_copies(self) -> None:
         """Adds the copy that a study of the first release, or a renamed one, lacks."""
@@ -146,7 +144,7 @@ class StoredStudy:
 
 def constraints_of(point: Point, goals: Goals) -> dict[str, Any]:
     """The dashboard reads only the older form of constraints, and draws nothing if one is infinite."""
-    least = -1 if point.eligible and not point.refused else 1
+    least = -1 if point.eligible and not (point.refused or point.refutation) else 1
     violation = min(max(goals.load(point.measurement.scores) - 1, least), 1e6)
     return {"constraints": [violation], "constraints:error over the allowance": violation}
 

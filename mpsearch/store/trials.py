@@ -1,17 +1,14 @@
-"""What a search needs of the study that it runs in. The `workspace` package provides it."""
+"""A trial as a study holds it, and a candidate for one."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from optuna.distributions import BaseDistribution
 
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.formats import Precision
-from mpsearch.records.measurement import Confirmations, Measurement, Origin, Point
-from mpsearch.records.study import Checks, Findings
-from mpsearch.system.progress import Deadline, Progress
+from mpsearch.records.measurement import Origin, Point
 
 Status = Literal["running", "measured", "failed", "lost", "dropped"]
 """`failed` did not build or run. `lost` died with its worker. `dropped` was given up, and counts for nothing."""
@@ -46,45 +43,3 @@ def barred(trials: Sequence[Trial]) -> set[Assignment | None]:
     """What gets no new trial: all that counts, and what died with two workers, unless it is the FP32 baseline."""
     deaths = Counter(trial.assignment for trial in trials if trial.status == "lost" and trial.origin != "fp32")
     return {trial.assignment for trial in trials if trial.counts or deaths[trial.assignment] > 1}
-
-
-class Study(Protocol):
-    def trials(self) -> list[Trial]: ...
-
-    def points(self) -> list[Point]: ...
-
-    def checks(self) -> Checks: ...
-
-    def findings(self, precision: Precision) -> Findings | None: ...
-
-    def confirmations(self) -> dict[int, Measurement]: ...
-
-    def save(self, record: Findings | Confirmations | Checks) -> None: ...
-
-
-class Recorder(Protocol):
-    def claim(self, candidate: Candidate, budget: int) -> int | None:
-        """Starts a trial and returns its number. Returns None if another worker was first, or the budget is spent."""
-
-    def finish(self, point: Point) -> None: ...
-
-    def drop(self, number: int, why: str) -> None: ...
-
-
-class Peers(Protocol):
-    def reap(self) -> None:
-        """Ends the trials of workers that have died."""
-
-    def once(self, job: str, done: Callable[[], bool], work: Callable[[], None]) -> None:
-        """Does `work` unless it is `done`, or waits while another worker does it."""
-
-
-@dataclass(frozen=True)
-class Worker:
-    """One process that takes part in a study."""
-
-    study: Study
-    recorder: Recorder
-    peers: Peers
-    deadline: Deadline
-    progress: Progress

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,18 +19,15 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
-from mpsearch.model.graph import Model
 from mpsearch.records.errors import MpsearchError
-from mpsearch.records.formats import format_version, quantized_among
-from mpsearch.records.measurement import Point
-from mpsearch.records.study import BuildOutcome, Checks, Request
-from mpsearch.report.results import StudyResults
-from mpsearch.search.choice import judge
+from mpsearch.records.formats import quantized_among
+from mpsearch.records.measurement import Goals, Point
 from mpsearch.store.folder import MANIFEST
+from mpsearch.store.manifest import Manifest
 from mpsearch.store.study import StoredStudy, constraints_of
 from mpsearch.store.trials import Candidate
 from mpsearch.system.files import writing
-from mpsearch.system.progress import Deadline
+from mpsearch.system.progress import Deadline, Progress
 
 HEARTBEAT_SECONDS = 2.0
 GRACE_SECONDS = 20.0
@@ -123,14 +121,20 @@ class Workers:
 
 
 class TrialRecorder:
-    def __init__(self, study: StoredStudy, workers: Workers, model: Model, request: Request, artifacts: Path) -> None:
-        self._study, self._workers, self._model = study, workers, model
-        self._request, self._artifacts = request, artifacts
+    def __init__(
+        self,
+        study: StoredStudy,
+        workers: Workers,
+        goals: Goals,
+        artifacts: Path,
+        manifest_of: Callable[[Point, list[Point]], Manifest],
+    ) -> None:
+        """`manifest_of` takes a point, and all that the study has."""
+        self._study, self._workers, self._manifest_of = study, workers, manifest_of
+        self._goals, self._artifacts = goals, artifacts
         self._storage, self._retry = study.database.storage, study.database.retry
 
     def claim(self, candidate: Candidate, budget: int) -> int | None:
-        if candidate.assignment.wide_flags:
-            self._study.require_version(format_version((), candidate.assignment.wide_flags))
         number = self._workers.start(
             {"origin": candidate.origin, "eligible": candidate.eligible, "assignment": candidate.assignment.encode()},
             params=dict(candidate.parameters),
@@ -148,7 +152,7 @@ class TrialRecorder:
     def finish(self, point: Point) -> None:
         """Stores the result first, which counts from then on even if the worker dies."""
         trial_id, storage, measurement = self._workers.mine[point.trial], self._storage, point.measurement
-        goals = self._request.goals
+        goals = self._goals
         values = [point.speed(goals.objective), point.similarity] if measurement.timing else None
         state = TrialState.COMPLETE if values else TrialState.FAIL
         system: dict[str, Any] = constraints_of(point, goals) | {VALUES: values}
@@ -186,15 +190,11 @@ class TrialRecorder:
 
     def _attach_manifest(self, trial_id: int, point: Point) -> None:
         """A finished trial takes no artifact, so every trial that may reach the front gets one for the dashboard."""
-        points, goals, folder = self._study.points(), self._request.goals, self._artifacts
+        points, goals, folder = self._study.points(), self._goals, self._artifacts
         beaten = any(other.qualifies(goals) and other.dominates(point, goals.objective) for other in points)
         if beaten or not point.assignment.saturate or not point.measurement.timing:
             return
-        results = StudyResults(self._model, self._study, self._request, Checks(), [*points, point], [])
-        unchecked = (
-            f"Written during the search, with no build check. `mpsearch select --trial {point.trial}` makes one."
-        )
-        manifest = results.manifest(judge(point, [], goals), BuildOutcome(warnings=(unchecked,)))
+        manifest = self._manifest_of(point, points)
         with writing(folder), tempfile.TemporaryDirectory() as temporary, suppress(UpdateFinishedTrialError):
             folder.mkdir(exist_ok=True)
             Path(temporary, MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
@@ -206,3 +206,14 @@ class TrialRecorder:
                     storage=self._storage,
                 )
             )
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One process that takes part in a study."""
+
+    study: StoredStudy
+    recorder: TrialRecorder
+    peers: Workers
+    deadline: Deadline
+    progress: Progress

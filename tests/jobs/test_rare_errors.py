@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from mpsearch.search.rare_errors import RareErrorCheck
 
 import mpsearch
 from mpsearch.data.padding import Padding
@@ -13,7 +14,6 @@ from mpsearch.records.measurement import Goals
 from mpsearch.records.signature import InputSpec
 from mpsearch.records.study import RareErrors
 from mpsearch.report.verdict import rare_error_warnings
-from mpsearch.search.rare_errors import RareErrorCheck
 from mpsearch.system.progress import Deadline, Progress
 from tests.graphs import normal, parse, save
 

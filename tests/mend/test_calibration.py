@@ -3,9 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mpsearch.data.holdout import hold_out
 
 from mpsearch.data.calibration_cache import read_cache
-from mpsearch.data.holdout import hold_out
 from mpsearch.mend.calibration.methods import METHODS, choose_range
 from mpsearch.mend.calibration.statistics import Statistics
 from mpsearch.mend.calibration.weights import fitted_filter_scales, fitted_matrix_scales

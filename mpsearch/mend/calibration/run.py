@@ -1,16 +1,13 @@
 """Runs the FP32 model on the samples that set the scales, one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from mpsearch.data.holdout import Holdout
-from mpsearch.mend.calibration.hard_samples import FragileSamples, LoudSamples
 from mpsearch.mend.calibration.scales import Calibrator
 from mpsearch.observe.feedback import Feedback
-from mpsearch.observe.observation import Observer
 from mpsearch.observe.reference import Reference, Run, run_checked
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.signature import Outputs, Sample, Variant
+from mpsearch.records.signature import CaseInput, Outputs, Sample
 from mpsearch.system.progress import Progress
 
 _PADDED_SAMPLES = 4
@@ -18,32 +15,16 @@ _PADDED_SAMPLES = 4
 
 
 def run_calibration(
-    observer: Observer,
-    holdout: Holdout,
-    calibrator: Calibrator,
-    reference: Reference,
-    feedback: Feedback | None,
-    headroom: float,
-    progress: Progress,
-) -> list[Variant]:
-    """Returns the hardest samples, which every trial must pass."""
-    loud, fragile = LoudSamples(reference, headroom), None if feedback else FragileSamples(observer)
-    run, padding = observer.run, reference.padding
-    for count, (number, start) in enumerate(holdout.calibration()):
-        for variant in padding.variants(start) if count < _PADDED_SAMPLES and not feedback else ():
-            if variant.kind == "padding":
-                with suppress(CandidateError):
-                    calibrator.observe({**variant.sample, **run(variant.sample)}, derived=True)
-        for sample, tensors in _calls(run, start, feedback, f"sample {number}"):
+    run: Run, samples: Iterable[CaseInput], calibrator: Calibrator, reference: Reference, progress: Progress
+) -> None:
+    for count, given in enumerate(samples):
+        padded = reference.padding.variants(given.sample) if count < _PADDED_SAMPLES and not reference.feedback else ()
+        for item in (item for item in padded if item.kind == "padding"):
+            with suppress(CandidateError):
+                calibrator.observe({**item.sample, **run(item.sample)}, derived=True)
+        for _, tensors in _calls(run, given.sample, reference.feedback, given.name):
             calibrator.observe(tensors)
-            loud.observe(number, sample, tensors)
-            if fragile:
-                fragile.observe(number, sample, tensors)
         progress.advance()
-    if fragile:
-        for number, sample, outputs in zip(holdout.numbers, holdout.scoring, reference.outputs, strict=True):
-            fragile.observe(number, sample, outputs)
-    return list((loud.variants() | (fragile.variants() if fragile else {})).values())
 
 
 def _calls(run: Run, start: Sample, feedback: Feedback | None, label: str) -> Iterator[tuple[Sample, Outputs]]:
@@ -56,7 +37,7 @@ def _calls(run: Run, start: Sample, feedback: Feedback | None, label: str) -> It
         yield start, checked(start)
         return
     unseen = None
-    for count, call in enumerate(feedback.loops([start])[0].calls(checked), 1):
+    for count, call in enumerate(feedback.loop(start, steady=True).calls(checked), 1):
         unseen = None if count.bit_count() == 1 else call
         if unseen is None:
             yield call

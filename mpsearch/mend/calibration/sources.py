@@ -59,8 +59,8 @@ def require_same_at_raised_opset(model: Model, reference: Reference, options: Op
     if (raised := with_opset(proto, opset, model)) is proto:
         return
     try:
-        found = CpuSession(model, raised, options.custom_ops).run(weights | reference.samples[0])
-        changed = [name for name, values in reference.outputs[0].items() if not is_same(values, found[name])]
+        found = CpuSession(model, raised, options.custom_ops).run(weights | reference.samples[0].sample)
+        changed = [name for name, values in reference.samples[0].outputs.items() if not is_same(values, found[name])]
         problem = changed and f"that changes {some(changed)}"
     except CandidateError as error:
         problem = f"it then fails: {str(error).removesuffix('.')}"

@@ -49,9 +49,9 @@ def proven(
 
 def equals_reference(model: Model, reference: Reference, custom_ops: Sequence[Path]) -> bool:
     session = PlainSession(model, custom_ops)
-    for sample, expected in zip(reference.samples, reference.outputs, strict=True):
-        actual = session.run(sample)
-        if not all(name in actual and _equal(values, actual[name]) for name, values in expected.items()):
+    for case in reference.cases.values():
+        actual = session.run(case.sample)
+        if not all(name in actual and _equal(values, actual[name]) for name, values in case.outputs.items()):
             return False
     return True
 

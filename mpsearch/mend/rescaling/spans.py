@@ -30,8 +30,8 @@ class Span:
     """The mean over the rows of their root mean square, on the quietest sample."""
     has_fillers: bool
     """Whether it holds a mask's huge negative values."""
-    loudest_sample: int = 0
-    quietest_sample: int = 0
+    loudest_sample: str = ""
+    quietest_sample: str = ""
 
 
 def statistics(values: Array) -> tuple[float, float, float, float]:
@@ -51,7 +51,7 @@ def statistics(values: Array) -> tuple[float, float, float, float]:
     return -lowest if lowest < 0 else 0, max(float(values.max()), -least), 1 / quiet, 1 / typical
 
 
-def span_of(figures: Sequence[float], loudest_sample: int = 0, quietest_sample: int = 0) -> Span:
+def span_of(figures: Sequence[float], loudest_sample: str = "", quietest_sample: str = "") -> Span:
     depth, rest, *inverses = figures
     has_fillers = depth >= -FILLER and rest * _FILLER_GAP < depth
     quiet, typical = (1 / inverse if inverse else math.inf for inverse in inverses)
@@ -61,36 +61,35 @@ def span_of(figures: Sequence[float], loudest_sample: int = 0, quietest_sample: 
 def measure_spans(
     model: Model, reference: Reference, extrapolated: Mapping[str, float], custom_ops: Sequence[Path]
 ) -> dict[str, Span]:
-    """Returns the span of each constant, and of each activation that the samples and their variants reach."""
-    rows: dict[str, dict[int, Sequence[float]]] = {}
+    """Returns the span of each constant, and of each activation that the samples and the stress cases reach."""
+    rows: dict[str, dict[str, Sequence[float]]] = {}
     with np.errstate(all="ignore"):
-        for index, found in _runs(model, reference, custom_ops):
+        for key, found in _runs(model, reference, custom_ops):
             for name, figures in found.items():
-                rows.setdefault(name, {})[index] = figures
+                rows.setdefault(name, {})[key] = figures
         constants = (name for name in model.constants if model.dtypes[name] == TensorProto.FLOAT)
         spans = {name: span_of(statistics(model.constants[name])) for name in constants}
     for name, by_sample in rows.items():
         figures = [max(column) for column in zip(*by_sample.values(), strict=True)]
-        loudest = max(by_sample, key=lambda index: max(by_sample[index][:2]))
+        loudest = max(by_sample, key=lambda key: max(by_sample[key][:2]))
         # Of a large corner, only the peaks are known.
         if name in reference.peaks and not span_of(figures).has_fillers:
             figures[1] = max(figures[1], reference.peaks[name].magnitude, extrapolated.get(name, 0))
-        spans[name] = span_of(figures, loudest, max(by_sample, key=lambda index: by_sample[index][2]))
+        spans[name] = span_of(figures, loudest, max(by_sample, key=lambda key: by_sample[key][2]))
     return {name: span for name, span in spans.items() if math.isfinite(span.peak)}
 
 
 def _runs(
     model: Model, reference: Reference, custom_ops: Sequence[Path]
-) -> Iterator[tuple[int, Mapping[str, Sequence[float]]]]:
-    variants, run = reference.variants, open_cpu(model, custom_ops)
-    indices = [i for i in range(len(reference.samples)) if i not in variants or variants[i].kind != "empty row"]
-    for index in (index for index in indices if not reference.extra_seconds([index])):
-        tensors = {**reference.samples[index], **run(reference.samples[index])}
-        yield index, {name: statistics(values) for name, values in tensors.items() if values.dtype == np.float32}
+) -> Iterator[tuple[str, Mapping[str, Sequence[float]]]]:
+    cases, run = [case for case in reference.cases.values() if case.kind != "empty row"], open_cpu(model, custom_ops)
+    for case in (case for case in cases if not case.seconds):
+        tensors = {**case.sample, **run(case.sample)}
+        yield case.id, {name: statistics(values) for name, values in tensors.items() if values.dtype == np.float32}
         del tensors
     if any(node.owner is not None for node in model.nodes):
         try:
             session = BodySession(model, custom_ops)
-            yield from [(index, session.run(reference.samples[index])) for index in indices]
+            yield from [(case.id, session.run(case.sample)) for case in cases]
         except CandidateError as error:
             log.warning("The tensors inside If, Loop and Scan are not rescaled, as they cannot be measured: %s", error)

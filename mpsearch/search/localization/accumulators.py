@@ -1,7 +1,7 @@
 """Finds which running sums may overflow, and which accumulators must be FP32."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -18,14 +18,10 @@ from mpsearch.search.problem import Problem
 _ENDLESS = 1e9
 
 
-def sums_to_watch(model: Model, references: Sequence[Reference], headroom: float) -> Mask:
+def sums_to_watch(model: Model, reference: Reference, headroom: float) -> Mask:
     """Returns the nodes whose running sum may overflow on these samples, going by the size of their operands."""
     limit = FORMATS[FP16].largest / headroom
-    return model.mask(
-        position
-        for position in model.sums
-        if any(sum_bound(model, model.nodes[position], reference) > limit for reference in references)
-    )
+    return model.mask(position for position in model.sums if sum_bound(model, model.nodes[position], reference) > limit)
 
 
 def sum_bound(model: Model, node: Node, reference: Reference) -> float:

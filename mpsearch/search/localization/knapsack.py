@@ -11,9 +11,9 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mpsearch.cost.prices import MoveCost
-from mpsearch.evidence.scoring import Screen, hardest_samples
 from mpsearch.records.formats import Floats, Mask
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import Screen, hardest_samples
 from mpsearch.similarity.comparer import LEAST_MARGIN
 from mpsearch.system.progress import Progress
 
@@ -24,8 +24,8 @@ _MOST_LONG_SHOTS = 6
 """It ends when this many sets in a row were expected to fail, and did. A later one would pass only by luck."""
 _SOLVER = {"node_limit": 200, "mip_rel_gap": 0.002}
 """No limit is by the clock, so that a seed gives one result on every machine."""
-_Condition = tuple[int, float]
-"""A sample, and the headroom that it runs with."""
+_Condition = tuple[str, float]
+"""A case, and the headroom that it runs with."""
 
 
 class Knapsack:
@@ -74,8 +74,8 @@ class Knapsack:
         """Tries each node under the condition that this set does worst in. Returns whether that one was new."""
         scorer, scores = self._screen.scorer, self._screen.score(self._problem.move.apply(failing))
         hardest = hardest_samples(scores)
-        conditions = [(index, 1.0) for index in (*hardest, *self._screen.samples)]
-        conditions += [(index, scorer.headroom) for index in hardest] + scorer.dithered
+        conditions = [(key, 1.0) for key in (*hardest, *self._screen.cases)]
+        conditions += [(key, scorer.headroom) for key in hardest]
         worst = max(conditions, key=lambda item: self._noise(item, failing))
         if worst in self._rows or len(self._rows) == self._most_conditions:
             return False

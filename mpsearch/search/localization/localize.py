@@ -9,8 +9,7 @@ import numpy as np
 
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
-from mpsearch.evidence.scoring import Screen
-from mpsearch.mend.clamping import keeping_the_clamp
+from mpsearch.mend.clamping import mask_makers
 from mpsearch.model.bisection import descend
 from mpsearch.model.groups import connected_parts
 from mpsearch.observe.reference import inner_tensors
@@ -26,6 +25,7 @@ from mpsearch.search.localization.noise import Attempt, NoiseModel, noise_above,
 from mpsearch.search.localization.ranges import RangeSuspects
 from mpsearch.search.localization.sensitivity import Evidence, Sensitivity, underflow_limit, weigh_evidence
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import Screen
 from mpsearch.search.tradeoff import cheapest, make_ladder
 from mpsearch.system.progress import OutOfTimeError, Progress
 
@@ -176,8 +176,8 @@ class Localizer:
             self._attempts, self._best = [], problem.forced
 
     def _keep_clamping(self, in_range: Mask) -> None:
-        self._given = keeping_the_clamp(self._given, self._scorer.reference, in_range)
-        self._problem = keeping_the_clamp(self._problem, self._scorer.reference, in_range)
+        makers = mask_makers(self._given.model, self._scorer.reference) & in_range
+        self._given, self._problem = self._given.pinning(makers), self._problem.pinning(makers)
         self._learned = replace(self._learned, problem=self._problem)
 
     def _narrow(self) -> None:
@@ -201,12 +201,12 @@ class Localizer:
 
     def _noise_of_narrowing(self, move: Move) -> float:
         """Runs the narrowed nodes with all others in FP32, where no other rounding can cancel theirs by chance."""
-        nodes, samples = self._best & self._move.wide & ~move.wide, self._screen.samples[:2]
+        nodes, samples = self._best & self._move.wide & ~move.wide, self._screen.cases[:2]
         narrow, wide = (self._scorer.on(item.alone(nodes), samples, tf32=False).noise for item in (move, self._move))
         return narrow - wide
 
     def _budget(self, seconds: float, runs_each: int, least: int, most: int) -> int:
-        extra = self._scorer.reference.extra_seconds(self._screen.samples[:2]) / 2
+        extra = self._scorer.reference.extra_seconds(self._screen.cases[:2]) / 2
         return int(np.clip(self._problem.runs_in(seconds, extra) // runs_each, least, most))
 
     def _trimmed(self, moved: Mask) -> Mask:
@@ -217,7 +217,7 @@ class Localizer:
         load = self._problem.goals.load(scores)
         self._attempts.append(Attempt(moved, load))
         self._progress.advance()
-        base_noise = self._scorer.on(self._move.base, self._screen.samples).noise
+        base_noise = self._scorer.on(self._move.base, self._screen.cases).noise
         self._learned.observe(moved, noise_above(scores.noise, base_noise))
         if keep and load <= 1 and self._problem.cost.total(moved) < self._problem.cost.total(self._best):
             self._best = moved
@@ -228,8 +228,8 @@ class Localizer:
         scorer.deadline.check()
         emulator = Emulator(model, Kernels(), scorer.custom_ops, exposed=inner_tensors(model))
         # A shadow run holds every tensor twice, which a corner of the shapes may be too large for.
-        corners = [index for index, variant in scorer.reference.variants.items() if variant.kind == "corner"]
-        sample = scorer.reference.samples[next((index for index in self._screen.samples if index not in corners), 0)]
+        cases = [*map(scorer.reference.cases.__getitem__, self._screen.cases), *scorer.reference.samples]
+        sample = next(case.sample for case in cases if case.kind != "corner")
         try:
             exact, actual = (emulator.run(item, sample) for item in (model.all_fp32(), self._move.alone(moved)))
             return weigh_evidence(model, exact, actual, self._move.target)
@@ -300,7 +300,7 @@ class Localizer:
             fastest=self._move.apply(fastest),
             answer=self._move.apply(self._best),
             site_noise=self._learned.noise.site_noise,
-            screen=self._screen.samples,
+            screen=tuple(self._screen.cases),
             evaluations=self._scorer.evaluations,
             floors=self._problem.goals.limits,
             complete=complete,
@@ -309,7 +309,7 @@ class Localizer:
     def _rounding_faults(self, kept: Mask) -> list[Fault]:
         model, noise, faults = self._problem.model, self._learned.noise, []
         underflows, target = self._evidence.underflows, self._move.target
-        facts = {"format": target.name, "sample": self._scorer.reference.labels.get(self._screen.samples[0])}
+        facts = {"format": target.name, "sample": self._scorer.reference.stress.get(self._screen.cases[0])}
         for part in connected_parts(model, kept):
             error = math.sqrt(min(noise.predict(self._best | model.mask(part)) - noise.predict(self._best), 1))
             tiny = [name for position in part for name in model.nodes[position].writes if name in underflows]

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpsearch.evidence.scoring import EmulatedScorer, Screen
 from mpsearch.mend.rescaling.exponents import QUIET, Ranges
 from mpsearch.mend.rescaling.spans import measure_spans
 from mpsearch.model.magnitudes import peak
@@ -16,6 +15,7 @@ from mpsearch.records.reasons import Cause
 from mpsearch.search.localization.accumulators import sum_bound
 from mpsearch.search.localization.ranges import RangeSuspects
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import EmulatedScorer, Screen
 
 _OF_RANGE = (Cause.EXTRAPOLATED_OVERFLOW, Cause.SUM_OVERFLOW)
 _OF_FORMAT = (Cause.PINNED, Cause.BUILD)

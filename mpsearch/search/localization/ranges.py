@@ -11,12 +11,12 @@ from typing import Self
 
 import numpy as np
 
-from mpsearch.evidence.scoring import Screen
 from mpsearch.model.groups import label_components
 from mpsearch.records.formats import FORMATS, Mask
 from mpsearch.records.reasons import Cause
 from mpsearch.records.study import Fault
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import Screen
 from mpsearch.system.progress import Progress
 
 _HARMLESS_NOISE = 1e-5
@@ -34,7 +34,7 @@ class RangeSuspects:
     screen: Screen
     tensors: list[str]
     """The suspects that are not yet shown to be harmless."""
-    worst_samples: Mapping[str, int] = field(default_factory=dict)
+    worst_samples: Mapping[str, str] = field(default_factory=dict)
     """Where to try a suspect, if not at its peak in the reference."""
     progress: Progress = field(default_factory=Progress)
 
@@ -42,7 +42,7 @@ class RangeSuspects:
         self.tensors = [name for name in self.tensors if self.problem.free[self.problem.model.touching[name]].any()]
 
     @classmethod
-    def of_range(cls, problem: Problem, screen: Screen, more: Mapping[str, int] | None = None) -> Self:
+    def of_range(cls, problem: Problem, screen: Screen, more: Mapping[str, str] | None = None) -> Self:
         """Suspects what comes near overflow, each constant that is out of range, and `more` on their worst samples."""
         scorer, target, more = screen.scorer, problem.move.target, more or {}
         seen = (name for name in scorer.stressed[target] if name in scorer.reference.peaks)
@@ -98,23 +98,23 @@ class RangeSuspects:
             return False
         scorer, assignment = self.screen.scorer, self.problem.move.alone(self.problem.legal(freed))
 
-        def harmless_on(samples: Sequence[int]) -> bool:
+        def harmless_on(samples: Sequence[str]) -> bool:
             scores = scorer.on(assignment, samples, scorer.headroom, tf32=False)
             if scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD:
                 return True
             return scores.noise < _GROSS_NOISE and scores.noise <= _BY_CHANCE * self._noise_of_inputs(freed, samples)
 
         named = Counter(self.worst_samples[name] for name in tensors if name in self.worst_samples)
-        worst = [index for index, _ in named.most_common()] or scorer.reference.peak_samples(tensors)
-        likeliest = [*worst[: _MOST_SAMPLES - 1], self.screen.samples[0]]
-        padded = [index for index, variant in scorer.reference.variants.items() if variant.kind != "corner"]
+        worst = [key for key, _ in named.most_common()] or scorer.reference.peak_cases(tensors)
+        likeliest = [*worst[: _MOST_SAMPLES - 1], self.screen.cases[0]]
+        padded = [key for key in scorer.reference.stress if scorer.reference.cases[key].kind != "corner"]
         harmless = harmless_on(likeliest) and (not padded or harmless_on(padded))
         self.progress.advance()
         if harmless:
             self.tensors = staying
         return harmless
 
-    def _noise_of_inputs(self, nodes: Mask, samples: Sequence[int]) -> float:
+    def _noise_of_inputs(self, nodes: Mask, samples: Sequence[str]) -> float:
         """Moves only the nodes before these that are in range. As much noise there shows a fault of rounding."""
         problem = self.problem
         reads = (name for position in np.flatnonzero(nodes) for name in problem.model.nodes[position].reads)
@@ -139,7 +139,7 @@ class RangeSuspects:
         top, sample = peaks[name].on_samples, None
         if top * headroom <= limit:
             name = max(hot, key=lambda name: peaks[name].magnitude)
-            top, sample = peaks[name].magnitude, reference.labels[peaks[name].sample]
+            top, sample = peaks[name].magnitude, reference.stress[peaks[name].case]
         cause = Cause.NEAR_OVERFLOW if top <= limit else Cause.OVERFLOW
         reason = cause(tensor=name, peak=top, headroom=headroom, format=target.name, limit=limit, sample=sample)
         return Fault(kind="overflow", nodes=nodes, reason=reason.text)

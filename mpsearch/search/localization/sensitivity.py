@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mpsearch.evidence.scoring import Screen
 from mpsearch.model.bisection import halve
 from mpsearch.model.graph import Model
 from mpsearch.model.groups import split_by
@@ -18,6 +17,7 @@ from mpsearch.records.formats import FORMATS, Array, Floats, Mask, Precision, is
 from mpsearch.records.signature import Outputs
 from mpsearch.search.localization.noise import NoiseModel, Observation
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import Screen
 from mpsearch.system.progress import Progress
 
 _BLOCK_LEVELS = 3
@@ -96,7 +96,7 @@ class Sensitivity:
 
     def _probe(self, positions: Array) -> float:
         moved = self.problem.legal(self.problem.model.mask(positions))
-        noise = self.screen.scorer.on(self.problem.move.alone(moved), self.screen.samples[:2], tf32=False).noise
+        noise = self.screen.scorer.on(self.problem.move.alone(moved), self.screen.cases[:2], tf32=False).noise
         self.observe(moved, noise)
         self.progress.advance()
         return noise

@@ -50,7 +50,7 @@ class Sampler:
                 lesson = optuna.trial.create_trial(
                     params=dict(trial.parameters) if own else space.encode(point.assignment),
                     distributions=space.distributions,
-                    values=[point.speed(goals.objective), point.similarity],
+                    values=[point.speed(goals.objective), 0 if point.measurement.scores.failure else point.similarity],
                     constraints={"load": min(goals.load(point.measurement.scores) - 1, 1e6)},
                 )
                 self._study.add_trial(lesson)

@@ -1,0 +1,229 @@
+"""The one check of `optimize`, `select` and `verify`. It runs a point on all that is at hand, and gives it a status.
+
+The cases that steered the search come first, then rolled copies if real inputs are too few, and then the unseen inputs.
+Only those are evidence. They are read in the order of their hashes, and a look that fails stops at once, so that the
+next one has inputs that no look has read.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cache
+
+from mpsearch.backends.isolation.parent import ChildLostError
+from mpsearch.data.pool import Pool
+from mpsearch.evidence.bounds import USUAL_RATE, inputs_needed, rate_bound, risk_of
+from mpsearch.evidence.copies import LEAST_COPIES, are_enough, rolled_copies
+from mpsearch.evidence.counting import keys_among, unseen_rows
+from mpsearch.evidence.readings import Reader, Reading, open_drops, scores_of
+from mpsearch.evidence.setup import Subject
+from mpsearch.observe.blindness import shows_nothing
+from mpsearch.observe.observation import open_observer
+from mpsearch.observe.reference import Case, Run, fp32_must_run
+from mpsearch.records.errors import CandidateError
+from mpsearch.records.evidence import Evidence, Look
+from mpsearch.records.measurement import Scores
+from mpsearch.records.signature import Outputs, Sample
+from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
+
+_MOST_COUNTEREXAMPLES = 3
+_OUTSIDE = "lie outside --min-shapes and --max-shapes, and were not checked"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What is known of a point before it is checked."""
+
+    steered: frozenset[int]
+    """The keys of the inputs that had a part in choosing it."""
+    unnamed: int = 0
+    """So many more samples had a part, whose keys an earlier release did not store."""
+    look: int = 0
+    """How many looks have failed before this one."""
+    seed: int = 0
+    exact: bool = False
+    named: bool = False
+    """The user named it, so nothing takes its place, and all inputs are read even if it fails."""
+    unusable: Collection[str] = ()
+    """The labels of the stress cases that the backend cannot take even in FP32."""
+
+
+def check(subject: Subject, run: Run | None, claim: Claim, deadline: Deadline, progress: Progress) -> Look:
+    """With no `run`, the point is the reference. Raises ChildLostError if the engine's process dies."""
+    inputs = subject.inputs
+    with ExitStack() as stack:
+        opened = cache(
+            lambda: stack.enter_context(open_observer(inputs.model, inputs.platform, inputs.settings, False))
+        )
+
+        def fp32(sample: Sample) -> Outputs:
+            return opened().run(sample)
+
+        return _Check(
+            subject, Reader(subject.reference, subject.comparer, run or fp32), fp32, claim, deadline, progress
+        ).look()
+
+
+@dataclass
+class _Check:
+    subject: Subject
+    reader: Reader
+    fp32: Run
+    claim: Claim
+    deadline: Deadline
+    progress: Progress
+    data: list[Reading] = field(default_factory=list)
+    """Of the samples of --data and of the stress cases."""
+    validation: list[Reading] = field(default_factory=list)
+    crash: Scores | None = None
+    has_missed: bool = False
+
+    def __post_init__(self) -> None:
+        samples, known = self.subject.inputs.samples, set(self.claim.steered)
+        self.goals, self.risk = self.subject.comparer.goals, risk_of(self.claim.look)
+        self.rate = self.goals.max_failure_rate or 0
+        self.needed = inputs_needed(self.rate or USUAL_RATE, self.risk)
+        self.outside = {key for pool in (samples.data, samples.validation) for key in self.subject.inputs.outside(pool)}
+        real = [key for key in samples.data.ids if samples.identity.source == "real"]
+        self.unseen = [
+            unseen_rows(
+                (pool[key] for key in ids if key not in self.outside),
+                self.subject.reference.batch,
+                self.reader.by_row,
+                known,
+            )
+            for pool, ids in ((samples.data, real), (samples.validation, samples.validation.ids))
+        ]
+        self.total = sum(len(rows) for found in self.unseen for rows in found.values())
+
+    def look(self) -> Look:
+        samples, reference, (unseen, validating) = self.subject.inputs.samples, self.subject.reference, self.unseen
+        cases = (key for key, case in reference.cases.items() if case.kind != "sample" or key in samples.data.entries)
+        known = [key for key in (*cases, *samples.data.ids) if key not in unseen]
+        doubt, rejections = "", list[str]()
+        try:
+            self._read("Known cases", self.data, samples.data, dict.fromkeys(known, ()), stops=False)
+            if not self._has_failed() and self.total < self.needed and not (self.rate or self.claim.exact):
+                self._read_copies()
+            self._read("Unseen samples", self.data, samples.data, unseen, stops=True)
+        except OutOfTimeError:
+            doubt = "the check was interrupted"
+        refutations, crash, self.crash = self._failures(self.data), self.crash, None
+        if not doubt and (self.claim.named or not refutations):
+            try:
+                rows = {key: validating.get(key, ()) for key in samples.validation.ids}
+                self._read("Validation", self.validation, samples.validation, rows, stops=False)
+            except OutOfTimeError:
+                doubt = "the check was interrupted, so --validate-data was not read in full"
+            rejections = self._failures(self.validation)
+        evidence = self._evidence()
+        doubt = "" if self.claim.exact else doubt or self._doubt(evidence)
+        worst = sorted((item for item in self.data if item.error_ratio > 1), key=lambda item: -item.error_ratio)
+        read = (samples.data[item.id] for item in self.data if item.unseen and refutations and not self.claim.named)
+        return Look(
+            goals=self.goals,
+            status="failed" if refutations or rejections else "unproven" if doubt else "passed",
+            evidence=evidence,
+            doubt=doubt,
+            scores=crash or scores_of(self.data, self.subject.comparer, not self._stopped),
+            validation=self.crash or scores_of(self.validation, self.subject.comparer),
+            refutations=tuple(f"The {text}." for text in refutations),
+            rejections=tuple(f"On --validate-data, the {text}." for text in rejections),
+            counterexamples=tuple(item.id for item in worst[:_MOST_COUNTEREXAMPLES] if refutations),
+            read=keys_among(read, reference.batch),
+            warnings=(f"{len(self.outside)} of the samples {_OUTSIDE}.",) * bool(self.outside),
+        )
+
+    @property
+    def _stopped(self) -> bool:
+        return not self.claim.named and self._has_failed()
+
+    def _read(
+        self, title: str, readings: list[Reading], pool: Pool, rows: Mapping[str, Sequence[int]], stops: bool
+    ) -> None:
+        """Reads cases by their ids, each with its rows that count. After --timeout, it `stops` once it has enough."""
+        cases = self.subject.reference.cases
+        if rows and not (stops and self._stopped):
+            self.progress.stage(title, len(rows))
+        for key, counted in rows.items():
+            hurried = stops and self.deadline.has_timed_out() and self._evidence().unseen >= self.needed
+            if self.crash or hurried or (stops and self._stopped):
+                return
+            self.deadline.check()
+            given = cases[key] if key in cases else pool[key]
+            if key not in self.outside:
+                with fp32_must_run(given.name):
+                    case = given if isinstance(given, Case) else self.subject.reference.case_of(given, self.fp32)
+                if case.label not in self.claim.unusable:
+                    blank = case.kind == "sample" and shows_nothing(case, self.subject.comparer.metrics)
+                    self._add(readings, case, () if blank else counted)
+            self.progress.advance()
+
+    def _read_copies(self) -> None:
+        reference, ratios = self.subject.reference, list[float]()
+        for given in rolled_copies(reference, self.claim.seed) if any(self.goals.floors.values()) else ():
+            hurried = self.deadline.has_timed_out() and len(ratios) >= LEAST_COPIES
+            if self.crash or hurried or are_enough(ratios, self.subject.run_seconds):
+                return
+            self.deadline.check()
+            if not ratios:
+                self.progress.stage("Rolled copies")
+            try:
+                reference.require_usable(case := reference.case_of(given, self.fp32), self.subject.comparer)
+            except CandidateError:
+                continue
+            self._add(self.data, case, ())
+            ratios.append(self.data[-1].error_ratio)
+
+    def _add(self, readings: list[Reading], case: Case, counted: Sequence[int]) -> None:
+        try:
+            readings.append(self.reader.read(case, counted))
+            self.has_missed |= readings[-1].error_ratio > 1
+        except ChildLostError:
+            raise
+        except CandidateError as error:
+            self.crash = Scores.of_failure(f"{case.name} fails: {error}", case.id)
+
+    def _has_failed(self) -> bool:
+        """A look fails once its misses, the known ones too, are over the rate of all its inputs, read or not."""
+        readings = [*self.data, *self.validation] if self.has_missed else []
+        known = sum(item.inputs - item.unseen for item in readings if item.is_sample)
+        misses, failures = (sum(getattr(item, key) for item in readings) for key in ("misses", "failures"))
+        too_many = misses > self.rate * (self.total + known) or failures > self.rate * self.total
+        return bool(self.crash) or too_many or any(item.is_fatal for item in readings)
+
+    def _failures(self, readings: list[Reading]) -> list[str]:
+        """Returns what these readings show to be wrong, each as the end of a sentence that starts with "the"."""
+        comparer, missed = self.subject.comparer, [item for item in readings if item.error_ratio > 1]
+        if self.crash:
+            return self.goals.shortfalls(self.crash)
+        if missed and self._has_failed():
+            worst = max(missed, key=lambda item: (item.is_fatal, item.error_ratio))
+            scores = comparer.scores({worst.id: worst.row}, None if worst.is_sample else {worst.id: worst.label})
+            where, allowed = f", on {worst.label}" * worst.is_sample, f", where {self.rate:.3g} may" * bool(self.rate)
+            alike = [item for item in readings if item.is_sample == worst.is_sample]
+            count = f"{sum(item.misses for item in alike):,} of the {sum(item.inputs for item in alike):,}"
+            tally = f". {count} {'inputs' if worst.is_sample else 'stress inputs'} that were read fail{allowed}"
+            return [text + where + tally for text in self.goals.shortfalls(scores)[:1]]
+        # What is left are the figures over all samples, which must hold on the unseen ones alone too.
+        passing = [item for item in readings if item.error_ratio <= 1]
+        for part in (passing, [item for item in passing if item.unseen]):
+            if (overall := scores_of(part, comparer)) and (shortfalls := self.goals.shortfalls(overall)):
+                return shortfalls
+        return []
+
+    def _evidence(self) -> Evidence:
+        readings = [*self.data, *self.validation]
+        unnamed = self.claim.unnamed * max((item.unseen for item in readings), default=0)
+        unseen = max(sum(item.unseen for item in readings) - unnamed, 0)
+        failures = min(sum(item.failures for item in readings), unseen)
+        return Evidence(
+            unseen=unseen, failures=failures, failure_rate=rate_bound(failures, unseen, self.risk) if unseen else None
+        )
+
+    def _doubt(self, evidence: Evidence) -> str:
+        if (evidence.failure_rate or 1) > (goal := self.rate or USUAL_RATE):
+            count = "more" if evidence.failures else f"{self.needed:,}"
+            return f"it takes {count} unseen inputs to show a rate of {100 * goal:.3g}%"
+        unseen = [item for item in (*self.data, *self.validation) if item.unseen]
+        return "; ".join(open_drops(unseen, self.subject.comparer, self.risk))

@@ -1,0 +1,256 @@
+"""Scores candidates by emulation, on a few hard cases first."""
+
+import copy
+import math
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+
+from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.cost.kernels import Kernels
+from mpsearch.evidence.scoring import Result, result_of
+from mpsearch.mend.clamping import with_room
+from mpsearch.model.graph import Model
+from mpsearch.observe.reference import Case, Peak, Reference, Run, task_score
+from mpsearch.records.assignment import Assignment
+from mpsearch.records.formats import FLOATS, FORMATS, FP16, Precision
+from mpsearch.records.measurement import Scores, TaskScore
+from mpsearch.records.options import Options
+from mpsearch.records.signature import Outputs
+from mpsearch.records.study import Findings
+from mpsearch.search.localization.accumulators import sums_to_watch
+from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer
+from mpsearch.system.progress import Deadline
+
+_FIRST_SIZE = 2
+_SMALL_TENSOR = 8_000
+"""On tensors of fewer elements than this, ONNX Runtime keeps only one core busy."""
+_MOST_THREADS = 4
+
+
+@dataclass
+class _Runs:
+    """What is known of one assignment, with one headroom and one TF32 setting."""
+
+    rows: dict[str, Result] = field(default_factory=dict)
+    kept: dict[str, Outputs] = field(default_factory=dict)
+    """With a task, the outputs so far, until it has been scored on all."""
+    task: TaskScore | None = None
+
+
+class EmulatedScorer:
+    """Emulates no assignment twice on one sample. Raises OutOfTimeError when it would run past the deadline."""
+
+    def __init__(
+        self,
+        model: Model,
+        reference: Reference,
+        comparer: Comparer,
+        kernels: Kernels,
+        options: Options,
+        deadline: Deadline,
+        on_demand: bool = False,
+    ) -> None:
+        """`on_demand` is the emulator's."""
+        self.model, self.reference, self.comparer, self.deadline = model, reference, comparer, deadline
+        self.kernels, self.headroom, self.custom_ops = kernels, options.headroom, options.custom_ops
+        self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in FLOATS[1:]}
+        self.watched = sums_to_watch(model, reference, self.headroom)
+        stressed = {key: set(names) for key, names in self.stressed.items()}
+        stressed[FP16] -= with_room(model, self.reference, comparer, self.headroom)
+        sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
+        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if sum(sizes) < _SMALL_TENSOR * len(sizes) else 1
+        # Each run says whether it has TF32.
+        self.emulator = Emulator(
+            model,
+            replace(kernels, tf32=True),
+            self.custom_ops,
+            stressed,
+            (),
+            self.watched,
+            self._threads > 1,
+            on_demand,
+        )
+        self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
+
+    def with_tf32(self, tf32: bool) -> Self:
+        scorer = copy.copy(self)
+        scorer.kernels = replace(self.kernels, tf32=tf32)
+        return scorer
+
+    def with_reference(self, reference: Reference) -> Self:
+        """Returns a scorer for a reference that has this one's inputs, and judges them in another way."""
+        scorer = self.afresh()
+        scorer.reference = reference
+        return scorer
+
+    def afresh(self) -> Self:
+        """Returns a scorer with the same emulator, whose runs do not count towards this one's budgets."""
+        scorer = copy.copy(self)
+        scorer._rows = {}
+        return scorer
+
+    def judged_by(self, comparer: Comparer) -> Self:
+        scorer = self.afresh()
+        scorer.comparer = comparer
+        return scorer
+
+    @cached_property
+    def sum_peaks(self) -> dict[int, Peak]:
+        """The peak in FP32 of each watched running sum outside bodies, by position."""
+        peaks: dict[int, Peak] = {}
+        for case in self.reference.cases.values():
+            if case.kind != "empty row":
+                for position, top in self.emulator.sum_peaks(case.sample).items():
+                    if position not in peaks or top > peaks[position].magnitude:
+                        peaks[position] = Peak(top, case.id, top)
+        return peaks
+
+    @cached_property
+    def large_sums(self) -> dict[int, Peak]:
+        """Those of `sum_peaks` that come within the headroom of overflow."""
+        limit = FORMATS[FP16].largest / self.headroom
+        return {position: top for position, top in self.sum_peaks.items() if top.magnitude > limit}
+
+    @property
+    def evaluations(self) -> int:
+        return len(self._rows)
+
+    def on(self, assignment: Assignment, ids: Iterable[str], headroom: float = 1.0, tf32: bool = True) -> Scores:
+        """Returns the scores on these cases. Shares that are pooled count the other samples as perfect.
+
+        Without `tf32`, the FP32 layers add no error of their own, whatever the kernels do.
+        """
+        known, samples = self._rows_of(assignment, list(ids), headroom, tf32), self.reference.samples
+        rows = {key: row for key, row in known.items() if not isinstance(row, Scores)}
+        if failure := next((row for row in known.values() if isinstance(row, Scores)), None):
+            return failure
+        if any(item.pooled for row in rows.values() for item in row.values()):
+            first = self.reference.compare(self.comparer, samples[0], samples[0].outputs)
+            rows = {case.id: first for case in samples} | rows
+        task = None
+        if self.comparer.task and all(case.id in known for case in samples):
+            if (runs := self._runs(assignment, headroom, tf32)).task is None:
+                runs.task, runs.kept = task_score(self.comparer, samples, runs.kept), {}
+            task = runs.task
+        return self.comparer.scores(rows, self.reference.stress, task)
+
+    def hardest_first(self, assignment: Assignment, ids: Iterable[str]) -> list[str]:
+        rows = self._rows_of(assignment, list(ids), 1.0, True)
+        return sorted(rows, key=lambda key: -(2 if isinstance(row := rows[key], Scores) else self.comparer.noise(row)))
+
+    def _rows_of(self, assignment: Assignment, ids: list[str], headroom: float, tf32: bool) -> dict[str, Result]:
+        """Runs a few samples at once where that is faster. A user's metric is only ever called in this thread."""
+        runs, cases = self._runs(assignment, headroom, tf32), [self.reference.cases[key] for key in ids]
+        new = [case for case in cases if case.kind == "sample" and case.id not in runs.rows]
+        at_once = self._threads > 1 and len(new) > 1 and not self.comparer.has_user_metric
+        if at_once and (run := self._runner(assignment, headroom, tf32)):
+            compare_on = partial(result_of, run, self.reference, self.comparer, kept=runs.kept)
+            with ThreadPoolExecutor(self._threads) as pool:
+                for start in range(0, len(new), self._threads):
+                    self.deadline.check()
+                    now = new[start : start + self._threads]
+                    runs.rows.update(zip([case.id for case in now], pool.map(compare_on, now), strict=True))
+        return {case.id: self._row(assignment, case, headroom, tf32) for case in cases}
+
+    def _runs(self, assignment: Assignment, headroom: float, tf32: bool) -> _Runs:
+        return self._rows.setdefault(assignment, {}).setdefault((headroom, tf32 and self.kernels.tf32), _Runs())
+
+    def _runner(self, assignment: Assignment, headroom: float, tf32: bool) -> Run | None:
+        """Returns None if nothing is rounded, so that the reference has the answer."""
+        if not ((tf32 := tf32 and self.kernels.tf32) or assignment.precisions or self.model.fp16_io):
+            return None
+        self.deadline.check()
+        return self.emulator.runner(assignment, headroom, tf32)
+
+    def _row(self, assignment: Assignment, case: Case, headroom: float, tf32: bool) -> Result:
+        if case.kind == "empty row":
+            headroom = 1.0
+        elif case.seconds and headroom < self.headroom:
+            # A large corner is run once: what passes with headroom gives the same result without.
+            stressed = self._row(assignment, case, self.headroom, tf32)
+            if not isinstance(stressed, Scores) and self.comparer.goals.passes(self.comparer.scores({"": stressed})):
+                return stressed
+        if case.id not in (runs := self._runs(assignment, headroom, tf32)).rows:
+            run = self._runner(assignment, headroom, tf32)
+            runs.rows[case.id] = result_of(run, self.reference, self.comparer, case, runs.kept)
+        return runs.rows[case.id]
+
+
+def tensors_at_risk(model: Model, reference: Reference, precision: Precision, headroom: float) -> list[str]:
+    """Returns the activations that come within the headroom of overflow, and then those whose range is unknown."""
+    peaks, limit = reference.peaks, FORMATS[precision].largest
+    near = [name for name, top in peaks.items() if top.magnitude * headroom > limit and name in model.touching]
+    return [*near, *(name for name in model.touching if name not in peaks and name not in model.constants)]
+
+
+def hardest_samples(scores: Scores) -> list[str]:
+    """Returns the worst few of the user's samples for each output."""
+    return [key for score in scores.outputs.values() for key, _ in score.worst_samples[:_FIRST_SIZE]]
+
+
+def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores) -> Scores:
+    """Adds the stress case in which values near overflow do overflow, and 8-bit tensors clip."""
+    reference, touching, floats = scorer.reference, scorer.model.touching, assignment.unquantized
+    narrow = {precision: floats.where(precision) for precision in floats.precisions}
+    at_risk = [name for key, nodes in narrow.items() for name in scorer.stressed[key] if nodes[touching[name]].any()]
+    summing = np.flatnonzero(assignment.where(FP16) & ~assignment.wide & scorer.watched).tolist()
+    sums = [scorer.large_sums[position].case for position in summing if position in scorer.large_sums]
+    unknown = any(scorer.model.nodes[position].owner is not None for position in summing)
+    clips = assignment.quantized.any()
+    if not (at_risk or sums or unknown or clips) or scorer.headroom == 1 or not scores.similarity > 0:
+        return scores
+    unknown |= not reference.peaks.keys() >= set(at_risk)
+    hardest = hardest_samples(scores) if clips else []
+    if at_risk:
+        # A mask has the same peak on every sample, but its overflow matters only where padding hides all from a query.
+        hardest += [case.id for case in reference.of_kind("padding")]
+    ids = reference.cases if unknown else dict.fromkeys([*reference.peak_cases(at_risk), *sums, *hardest])
+    return scores.with_stress(
+        f"with values {scorer.headroom:g} times as large", scorer.on(assignment, ids, scorer.headroom)
+    )
+
+
+class Screen:
+    def __init__(self, scorer: EmulatedScorer) -> None:
+        self.scorer, self._reference, self._goals = scorer, scorer.reference, scorer.comparer.goals
+        self._size = _FIRST_SIZE + scorer.comparer.tolerated
+        self._usual = [case.id for case in scorer.reference.of_kind("sample", "counterexample")]
+        self.cases = self._usual[: self._size]
+        """The ids of the cases that every candidate is tried on first. The hardest comes first."""
+
+    def choose(self, assignment: Assignment) -> None:
+        self.cases = self.scorer.hardest_first(assignment, self._usual)[: self._size]
+
+    def resume(self, findings: Findings) -> None:
+        self.cases = [key for key in findings.screen if key in self._reference.cases] or self.cases
+
+    def rejection(self, assignment: Assignment) -> Scores | None:
+        """Returns the scores on the screen if they show that the assignment fails, whatever other cases give."""
+        return scores if self._is_hopeless(scores := self.scorer.on(assignment, self.cases)) else None
+
+    def full(self, assignment: Assignment) -> Scores:
+        """Scores on every case, with the headroom test. A failing case that the screen lacks joins it."""
+        scorer, reference = self.scorer, self._reference
+        scores = scorer.on(assignment, reference.cases)
+        failing = (key for key in reference.stress if self._is_hopeless(scorer.on(assignment, [key])))
+        worst = scorer.hardest_first(assignment, [*(case.id for case in reference.samples), *failing])[0]
+        if not self._goals.passes(scores) and not self.rejection(assignment) and worst not in self.cases:
+            self.cases = [worst, *self.cases][: self._size + _FIRST_SIZE]
+        return with_headroom(scorer, assignment, scores)
+
+    def score(self, assignment: Assignment) -> Scores:
+        """Runs every case only if the screen does not already reject the assignment."""
+        return self.rejection(assignment) or self.full(assignment)
+
+    def _is_hopeless(self, scores: Scores) -> bool:
+        lowest = scores.lowest
+        return bool(scores.failure) or any(
+            not lowest[name] if self._goals.is_by_task(name) else LEAST_MARGIN * (1 - lowest[name]) > 1 - floor
+            for name, floor in self._goals.floors.items()
+        )
