@@ -106,7 +106,7 @@ def check(backend: str, environment: Environment, card: str | None, folder: Path
     card = card or (listed.name if listed else DEFAULT_CARD)
     found = {"estimates_for": card, "card_is_listed": listed is not None}
     steps = found["steps"] = {"contract": contract(backend, folder, 0.4 * seconds)}
-    model, data = write_demo(folder)
+    model, data, _ = write_demo(folder)
     out, timeout = folder / "study", max((end - time.monotonic()) * 0.4 - 10, 1)
     arguments = model, "--data", data, "--backend", backend
     steps["demo"] = run(

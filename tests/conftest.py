@@ -72,7 +72,7 @@ def build_only_where_asked(monkeypatch):
         asked = options.build_check and "build_check" in options.model_fields_set
         return opened(model, description, options.model_copy(update={"build_check": asked}), *rest)
 
-    for job in ("workspace.run", "jobs.select"):
+    for job in ("jobs.workspace", "jobs.select"):
         monkeypatch.setattr(f"mpsearch.{job}.open_build_check", open_if_asked)
 
 

@@ -7,10 +7,10 @@ from unittest import mock
 import numpy as np
 
 import mpsearch
-from mpsearch.evidence.scoring import EmulatedScorer
 from mpsearch.model.groups import split_by
 from mpsearch.records.assignment import Assignment
 from mpsearch.search.choice import hypervolume
+from mpsearch.search.screen import EmulatedScorer
 from tests.emulation import emulated_setup
 
 SMALL_CASES = ("layernorm_overflow", "epsilon_underflow", "attention_mask_constant", "external_data", "existing_casts")
@@ -33,9 +33,9 @@ class Arena:
         scorer = self.setup.screen.scorer
         share = self.setup.problem.work.shares(assignment.narrowed).mean
         speed = 1 / self.setup.seconds.total(assignment) if self.options.objective == "qps" else share
-        scores = scorer.on(assignment, [0])
+        scores = scorer.on(assignment, [scorer.reference.samples[0].id])
         if not scorer.comparer.goals.shortfalls(scores):
-            scores = scorer.on(assignment, range(len(scorer.reference.samples)))
+            scores = scorer.on(assignment, scorer.reference.cases)
         return speed, scores.similarity
 
     def hypervolume(self, pairs):

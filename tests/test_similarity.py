@@ -38,7 +38,9 @@ def test_broken_outputs_score_zero_and_equal_ones_one(metric):
     good = ([1.0, 2.0], [1.0, 2.0])
     for got in ([1.0, np.inf], [np.nan, 2.0], [[1.0, 2.0]]):
         assert score([good, ([1.0, 2.0], got)], metric=metric).similarity == 0
-    assert score([good, ([0.0], [0.0]), ([-np.inf, 1.0], [-np.inf, 1.0]), ([], [])], metric=metric).cautious == 1
+    assert (
+        score([good, ([0.0], [0.0]), ([-np.inf, 1.0], [-np.inf, 1.0]), ([], [])], metric=metric).similarity_bound == 1
+    )
 
 
 def test_floats_take_the_worst_sample_and_integers_are_pooled():
@@ -50,7 +52,7 @@ def test_floats_take_the_worst_sample_and_integers_are_pooled():
 
 def test_the_margin_grows_with_the_spread_between_samples():
     even, uneven = (score([([1.0], [1 - error]) for error in errors]) for errors in ([0.004] * 2, [0.0, 0.004]))
-    assert (even.cautious, uneven.cautious) == pytest.approx((0.995, 0.99))
+    assert (even.similarity_bound, uneven.similarity_bound) == pytest.approx((0.995, 0.99))
 
 
 @pytest.mark.parametrize(
@@ -86,15 +88,15 @@ def test_a_users_metric():
 def test_errors_with_a_long_tail_get_a_wider_margin():
     def margin(*errors):
         score = summarize({index: Comparison(1 - error, error**2) for index, error in enumerate(errors)})
-        return (1 - score.cautious) / max(errors)
+        return (1 - score.similarity_bound) / max(errors)
 
     assert margin(0.002, 0.002, 0.002, 0.002) == pytest.approx(1.25)
     assert margin(0.0023, 0.0037, 0.0023, 0.0017, 0.0033, 0.0015, 0.0021, 0.0039) == pytest.approx(2.84, abs=0.01)
     assert margin(0.0001, 0.002, 0.0) == pytest.approx(3)
 
 
-def test_the_worse_of_two_variants_with_one_label_counts():
+def test_the_worse_of_two_stress_cases_with_one_label_counts():
     comparer = Comparer(["y"], make_options({}))
     rows = {index: {"y": Comparison(similarity, 0)} for index, similarity in enumerate([1, 0.6, 0.9])}
-    score = comparer.scores(rows, variants={1: "shifted", 2: "shifted"}).outputs["y"]
-    assert score.worst_variant == ("shifted", 0.6) and score.cautious == pytest.approx(0.5)
+    score = comparer.scores(rows, stress={1: "shifted", 2: "shifted"}).outputs["y"]
+    assert score.worst_stress == ("shifted", 0.6) and score.similarity_bound == pytest.approx(0.5)

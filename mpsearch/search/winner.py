@@ -95,7 +95,9 @@ def settle(
         if look.status == "failed":
             study.save(checks)
         if look.refutations and gives_way:
-            if mends and examiner.subject and any(examiner.subject.counterexamples(look.counterexamples)):
+            is_new = examiner.subject and any(examiner.subject.counterexamples(look.counterexamples))
+            # Without its winner, a rescaled model may lose to the original.
+            if mends and (is_new or study.description.rescaling):
                 return None
             standings = standings.knowing(checks)
             continue

@@ -36,7 +36,7 @@ LEAST_MARGIN = 1.25
 _MOST_MARGIN = 3.0
 """The search takes the worst error so many times, by how much the errors differ between its samples."""
 _DEVIATIONS = 4.0
-"""On unseen data the error may lie this many standard deviations above its mean, on a log scale."""
+"""On unseen data the error may lie this many standard deviations above its mean, on a linear or a log scale."""
 Row = dict[str, Comparison]
 
 
@@ -242,10 +242,11 @@ def summarize(comparisons: Mapping[str, Comparison]) -> OutputScore:
 
 
 def expected_worst(errors: Floats) -> float:
-    """Returns a prediction bound on the error of other inputs. Errors have long tails, so its scale is a log one."""
-    if len(logs := np.log(errors[errors > 0])) < 2:
-        return float(errors.max())
-    return float(np.exp(logs.mean() + _DEVIATIONS * logs.std(ddof=1) * np.sqrt(1 + 1 / len(logs))))
+    """Returns a prediction bound on the error of other inputs. Errors have long tails, so a log scale counts too."""
+    bound = float(errors.mean() + _DEVIATIONS * errors.std())
+    if len(logs := np.log(errors[errors > 0])) > 1:
+        bound = max(bound, float(np.exp(logs.mean() + _DEVIATIONS * logs.std(ddof=1) * np.sqrt(1 + 1 / len(logs)))))
+    return bound
 
 
 def _with_stress(given: Mapping[str, Comparison], stress: Sequence[tuple[str, Comparison]]) -> OutputScore:

@@ -13,10 +13,10 @@ from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.onnxruntime.cpu import PlainSession
 from mpsearch.backends.protocol import temporary_backend
 from mpsearch.cost.kernels import Kernels
+from mpsearch.evidence.setup import load_inputs
 from mpsearch.jobs.demo import write_demo
 from mpsearch.model.layers import from_layers
 from mpsearch.model.load import load_model
-from mpsearch.search.setup import load_inputs
 from mpsearch.similarity.metrics import relative_l2
 
 MODELS = "demo", "minilm", "t5-small-encoder", "flan-t5-small"
@@ -26,8 +26,7 @@ ACCUMULATE = "auto", "fp32"
 def files(name):
     """The model, the samples to search on, and those to score on."""
     if name == "demo":
-        model, data = write_demo(RUNS / name)
-        return model, data, data
+        return write_demo(RUNS / name)
     return (exported(name) / part for part in ("model.onnx", "search", "heldout"))
 
 
@@ -58,7 +57,7 @@ def compare(name: str, backend_name: str) -> None:
         winners["narrowed"] = default[0].with_wide(model.mask()), default[1]
     winners["FP32"] = model.all_fp32(), 0
     inputs = load_inputs(model, Options(backend=backend_name, data=unseen))
-    samples, kernels = inputs.samples.search, inputs.platform.kernels
+    samples, kernels = [inputs.samples.data[key].sample for key in inputs.samples.data.ids], inputs.platform.kernels
     expected = list(map(PlainSession(model).run, samples))
     emulators = Emulator(model, kernels), Emulator(model, Kernels(tf32=kernels.tf32))
     with temporary_backend(model, inputs.platform, inputs.settings) as backend:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mpsearch.backends.protocol import temporary_backend
+from mpsearch.evidence.setup import load_inputs
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.options import make_options
-from mpsearch.search.setup import load_inputs
 from tests.graphs import assign, load, normal, parse
 
 ON_NVIDIA = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "tensorrt")]

@@ -92,19 +92,19 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_samples(form):
     samples = read(IMAGE, FORMS[form]())
-    np.testing.assert_array_equal([sample["x"] for sample in samples.search], IMAGES, strict=True)
+    np.testing.assert_array_equal([sample["x"] for sample in seen(samples)], IMAGES, strict=True)
     assert samples.identity == read(IMAGE, [{"x": image} for image in IMAGES]).identity
 
 
 def test_a_last_short_batch_is_filled_and_said(caplog):
     samples = read([InputSpec("x", INT, (2, 1))], npz(x=np.int32([[1], [2], [3]])))
-    assert [sample["x"].tolist() for sample in samples.search] == [[[1], [2]], [[3], [1]]]
+    assert [sample["x"].tolist() for sample in seen(samples)] == [[[1], [2]], [[3], [1]]]
     assert "last batch" in caplog.text
 
 
 def test_stacked_scalars_stay_scalars():
     samples = read([InputSpec("flag", np.dtype(bool), ())], npz(flag=[1, 0]))
-    assert [(sample["flag"].shape, sample["flag"].item()) for sample in samples.search] == [((), True), ((), False)]
+    assert [(sample["flag"].shape, sample["flag"].item()) for sample in seen(samples)] == [((), True), ((), False)]
 
 
 @pytest.mark.parametrize(
@@ -176,12 +176,16 @@ def test_bad_shapes(options, message):
         read(TEXT, sentences(3), **options)
 
 
+def seen(samples):
+    return [item.sample for item in samples.seen]
+
+
 def test_random_inputs_are_valid_and_seeded(caplog):
     text = """g (int64[batch,seq] ids, int64[batch,seq] attention_mask, float[batch,c,h,w] image, float[2] gain)
         => (float[] e, float[] f) { flat = Flatten(ids) e = Gather(table, flat) f = Conv(image, kernel) }"""
     specs = input_specs(load(parse(text, table=normal(11, 4), kernel=normal(2, 5, 1, 1))))
     samples = read(specs, input_range="gain:[2,3]")
-    last = samples.search[-1]
+    last = seen(samples)[-1]
     assert (last["ids"].shape, last["image"].shape) == ((1, 128), (1, 5, 224, 224))
     assert set(last["ids"].ravel()) == set(range(11))
     assert last["attention_mask"].tolist() == [[1] * 72 + [0] * 56]

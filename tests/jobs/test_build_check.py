@@ -53,7 +53,7 @@ def test_refused_operators_are_known_without_tensorrt(model, monkeypatch):
 
 @pytest.mark.parametrize(("model", "who"), [(recurrent("GRU", 3), "TensorRT-RTX"), (normalising(), "onnx.checker")])
 def test_a_refusal_that_is_not_known_is_found_and_mended(model, who, monkeypatch, rtx, cli):
-    monkeypatch.setattr("mpsearch.search.setup.refused_nodes", lambda _: {})
+    monkeypatch.setattr("mpsearch.search.survey.refused_nodes", lambda _: {})
     result = mpsearch.optimize(save(model), **SHARE, input_range="x:[-2,2]")
     assert kept(result)["refused"].startswith(f"build: {who}") and result.manifest.result.fp16_share > 0
     assert result.manifest.result.built and f"TensorRT-RTX {rtx.__version__} builds it." in result.verdict

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.analysis.test_tracing import LOOP
 
 import mpsearch
 from mpsearch.backends import profiling
@@ -14,7 +13,9 @@ from mpsearch.cost.cards import find_card
 from mpsearch.cost.kernels import KERNELS
 from mpsearch.jobs.doctor import Health
 from mpsearch.records.measurement import Environment, Timing
+from mpsearch.records.study import Identity
 from tests.graphs import normal, parse, save
+from tests.observe.test_tracing import LOOP
 
 ROOT = Path(__file__).parents[2]
 MLP = """g (float[n,512] x) => (float[n,512] y) { a = MatMul(x, w) b = Relu(a) c = MatMul(b, w) y = Softmax(c) }"""
@@ -100,7 +101,10 @@ def test_a_study_of_the_earlier_cost_model_is_kept_and_not_mixed_in(cli, model, 
     arguments = "optimize", model, "--trials", 3, "--out", "out"
     with monkeypatch.context() as earlier:
         identify = mpsearch.jobs.workspace.identify_study
-        earlier.setattr("mpsearch.jobs.workspace.identify_study", lambda *given: identify(*given)._without("estimates"))
+        earlier.setattr(
+            "mpsearch.jobs.workspace.identify_study",
+            lambda *given: Identity(parts=identify(*given).parts | {"estimates": "1"}),
+        )
         cli(*arguments)
     cli("select", "out")
     assert "scored them in another way" in cli(*arguments).output

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import mpsearch
-from mpsearch.evidence.scoring import EmulatedScorer
+from mpsearch.search.screen import EmulatedScorer
 from mpsearch.system.progress import Deadline
 from tests.graphs import normal, parse, save, worst_error
 

@@ -12,8 +12,9 @@ import optuna
 import pytest
 
 import mpsearch
+from mpsearch.records.evidence import Look
 from mpsearch.report import verdict
-from mpsearch.search.rare_errors import RareErrorCheck
+from mpsearch.search.winner import Examiner
 from tests import rescaling_models
 from tests.graphs import normal, parse, save, worst_error
 
@@ -80,11 +81,13 @@ def test_a_model_that_no_exponent_helps_gets_the_answer_without_the_flag(name):
 
 
 def test_a_rescaled_winner_that_fails_on_copies_is_compared_by_what_takes_its_place(case, monkeypatch):
-    def rows(check, point, count):
-        fails = check._setup.survey.rescaling and point.assignment.precisions
-        yield None, dict.fromkeys(check._goals.floors, 0.9 if fails else 1.0)
+    def look(examiner, standings, point, named):
+        if standings.study.description.rescaling and point.assignment.precisions:
+            return standings.concluded(point, Look(refutations=("The engine is wrong.",)))
+        return honest(examiner, standings, point, named)
 
-    monkeypatch.setattr(RareErrorCheck, "_rows", rows)
+    honest = Examiner.look
+    monkeypatch.setattr(Examiner, "look", look)
     given = case("residual_overflow")
     plain = mpsearch.optimize(given.model, data=given.data, **SHARE | {"out": "plain"})
     result = mpsearch.optimize(given.model, data=given.data, rescale=True, **SHARE)

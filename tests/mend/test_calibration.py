@@ -3,9 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mpsearch.data.holdout import hold_out
 
 from mpsearch.data.calibration_cache import read_cache
+from mpsearch.data.pool import Pool
+from mpsearch.data.samples import split
 from mpsearch.mend.calibration.methods import METHODS, choose_range
 from mpsearch.mend.calibration.statistics import Statistics
 from mpsearch.mend.calibration.weights import fitted_filter_scales, fitted_matrix_scales
@@ -84,26 +85,37 @@ def test_the_spread_of_a_smoothed_tensor_is_that_of_the_channels_that_then_set_i
     assert seen.spread() == pytest.approx(2 ** (2 * np.std(range(4)))) and seen.spread(np.array([0.01, 1])) == 1
 
 
-def stream_of(seeds, size=8):
-    return lambda: ((str(seed), {"x": normal(size, size, seed=seed)}) for seed in seeds)
+def pool_of(seeds, size=8):
+    return Pool((str(seed), {"x": normal(size, size, seed=seed)}) for seed in seeds)
 
 
-@pytest.mark.parametrize(("count", "scoring"), [(16, 8), (64, 16), (500, 32)])
-def test_no_sample_both_calibrates_and_scores(count, scoring):
-    holdout = hold_out(stream_of([*range(count)] * 2), for_task=False)
-    scored, calibrated = (
-        {x["x"].tobytes() for x in part} for part in (holdout.scoring, dict(holdout.calibration()).values())
-    )
-    assert (len(scored), len(calibrated), scored & calibrated) == (scoring, count - scoring, set())
-    assert set(hold_out(stream_of(range(count)[::-1]), for_task=False).names) == set(holdout.names)
+@pytest.mark.parametrize(
+    ("count", "pooled", "calibrates", "sizes"),
+    [
+        (3, False, False, (3, 0)),
+        (500, False, False, (8, 0)),
+        (12, True, False, (8, 0)),
+        (500, True, False, (250, 0)),
+        (16, False, True, (8, 8)),
+        (64, False, True, (16, 16)),
+        (500, False, True, (32, 218)),
+        (500, True, True, (125, 125)),
+    ],
+)
+def test_no_sample_both_calibrates_and_scores_and_half_stay_unseen(count, pooled, calibrates, sizes):
+    seen, calibrating = split(pool_of([*range(count)] * 2), pooled, calibrates)
+    scored = {item.id for item in seen}
+    assert (len(scored), len(calibrating)) == sizes and scored.isdisjoint(calibrating)
+    assert {item.id for item in split(pool_of(range(count)[::-1]), pooled, calibrates)[0]} == scored
 
 
 def test_memory_does_not_grow_with_the_samples():
     def most_bytes(count):
         tracemalloc.start()
-        holdout, seen = hold_out(stream_of(range(count), 256), for_task=False), Statistics(-1, sketches=True)
-        for _, sample in holdout.calibration():
-            seen.add(sample["x"])
+        pool, seen = pool_of(range(count), 256), Statistics(-1, sketches=True)
+        scoring, calibrating = split(pool, False, True)
+        for given in (*scoring, *calibrating):
+            seen.add((pool[given] if isinstance(given, str) else given).sample["x"])
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most

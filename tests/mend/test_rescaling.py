@@ -11,9 +11,8 @@ from mpsearch.mend.rescaling.exponents import Part
 from mpsearch.mend.rescaling.program import Hinge, Program
 from mpsearch.mend.rescaling.proof import proven
 from mpsearch.mend.rescaling.spans import span_of, statistics
-from mpsearch.observe.reference import make_reference, open_cpu
 from mpsearch.records.reasons import Cause
-from mpsearch.system.progress import Progress
+from tests.emulation import reference_of
 from tests.graphs import load, normal, parse
 
 ROWS = np.float32([[3, -4], [0, 0], [0.3, 0.4]])
@@ -70,7 +69,7 @@ def test_a_part_that_changes_an_output_is_dropped(caplog):
     text = """g (float[4,4] x) => (float[4,4] y, float[4,4] z) {
         [up] a = Mul(x, big) [down] y = Mul(a, small) [in] b = Mul(x, least) [out] z = Div(b, least) }"""
     model = load(parse(text, big=np.float32(1e5), small=np.float32(1e-5), least=np.float32(1e-30)))
-    reference = make_reference(model, open_cpu(model, ()), [{"x": normal(4, 4)}], Progress())
+    reference = reference_of(model, [{"x": normal(4, 4)}])
     sound = Part({0: {1: -4, 2: -4}, 1: {0: -4, 1: 4}}, {0: Cause.SCALED_DOWN(what="it", before=1e5, after=6e3)})
     # These values become subnormal in FP32 itself, and lose bits.
     lossy = Part({2: {1: -40, 2: -40}, 3: {0: -40, 1: -40}}, {2: sound.reasons[0]})

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from tests.analysis.test_outputs import Judge, passing_through, put, scale
 
 from tests.graphs import normal, parse
+from tests.observe.test_outputs import Judge, passing_through, put, scale
 
 WEIGHTS = {
     "w": normal(64, 64, seed=1) / 8,
@@ -62,7 +62,7 @@ CENTRED = "m = ReduceMean(x, two) c = Sub(x, m) p = MatMul(c, w)"
 )
 def test_an_error_counts_against_what_lies_above_the_level_that_the_graph_adds(body, samples, signal):
     judge = judge_of(body, samples)
-    noise = signal(judge.reference.outputs[0]["y"], samples[0]) / 4
+    noise = signal(judge.reference.samples[0].outputs["y"], samples[0]) / 4
     assert "above the level" in judge.words and judge(plus(noise)) == pytest.approx(0.75, abs=1e-3)
     assert judge_of(body, samples, metric="l2")(plus(noise)) > 0.997
 
@@ -71,7 +71,7 @@ def test_an_error_counts_against_what_lies_above_the_level_that_the_graph_adds(b
 def test_logits_lose_the_offset_that_their_product_gives_them(ending, axis):
     text = f"g (float[n,t,64] x) => (float[a,b,c] y) {{ p = MatMul(x, w) y = {ending} }}"
     judge = Judge(parse(text, w=WEIGHTS["w"] + 2), [{"x": x} for x in PLAIN])
-    logits = judge.reference.outputs[0]["y"]
+    logits = judge.reference.samples[0].outputs["y"]
     assert f"without the common offset along axis {axis}" in judge.words
     assert judge(plus((logits - logits.mean(axis, keepdims=True)) / 4)) == pytest.approx(0.75, abs=1e-3)
 
@@ -80,7 +80,7 @@ def test_a_common_shift_is_an_error_in_a_forecast_and_none_in_the_scores_of_many
     text = "g (float[n,t,64] x) => (float[a,b,c] y) { y = MatMul(x, w) }"
     samples = [{"x": x + 1} for x in PLAIN]
     forecast, scores = (Judge(parse(text, w=normal(64, size) / 8 - 1), samples) for size in (96, 1000))
-    logits = scores.reference.outputs[0]["y"]
+    logits = scores.reference.samples[0].outputs["y"]
     assert forecast(plus(0.2)) < 0.9 and scores(plus(0.2)) == pytest.approx(1 - 0.2 / 64, abs=2e-4)
     assert scores(plus((logits - logits.mean(2, keepdims=True)) / 4)) == pytest.approx(1 - 1 / 8, abs=1e-3)
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mpsearch.observe.outputs import read_outputs
-from mpsearch.observe.reference import make_reference, open_cpu
+from mpsearch.observe.reference import open_cpu
 from mpsearch.records.options import Options
 from mpsearch.similarity import Comparer
-from mpsearch.system.progress import Progress
+from tests.emulation import reference_of
 from tests.graphs import load, normal, parse
 
 
@@ -15,14 +15,17 @@ class Judge:
     def __init__(self, proto, samples, **options):
         model = load(proto)
         run, comparer = open_cpu(model, ()), Comparer(model.outputs, Options(**options))
-        self.reference = make_reference(model, run, samples, Progress())
+        self.reference = reference_of(model, samples)
         self.comparer = comparer.knowing(read_outputs(model, comparer.automatic, self.reference, run))
 
     def __call__(self, change, index=0):
         """The similarity once `change` has edited a copy of a sample's outputs."""
-        actual = {name: values.copy() for name, values in self.reference.outputs[index].items()}
+        actual = {name: values.copy() for name, values in self.reference.samples[index].outputs.items()}
         change(*actual.values())
-        return min(item.similarity for item in self.reference.compare(self.comparer, index, actual).values())
+        return min(
+            item.similarity
+            for item in self.reference.compare(self.comparer, self.reference.samples[index], actual).values()
+        )
 
     @property
     def words(self):

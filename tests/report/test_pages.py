@@ -150,7 +150,7 @@ def test_every_fp32_layer_of_a_long_model_is_reachable(browser, case, cli):
 
 def test_the_tie_rule_is_named_when_it_decides():
     def point(trial, qps, similarity):
-        scores = Scores(outputs={"y": OutputScore(similarity=similarity, cautious=similarity)}, noise=0)
+        scores = Scores(outputs={"y": OutputScore(similarity=similarity, similarity_bound=similarity)}, noise=0)
         timing, shares = Timing(qps=qps, source="estimated"), Shares(multiply_adds=1, activations=1)
         found = Measurement(scores=scores, similarity_source="emulated", timing=timing, shares=shares, fp32_layers=0)
         return Point(trial, "planned", Assignment(bytes([trial])), found, True)

@@ -7,12 +7,12 @@ from mpsearch.search.choice import choose, hypervolume
 
 
 def pick(rows, target=None, measured=False, confirmed=True):
-    """Rows are (QPS, similarity) or (QPS, similarity, cautious); the first is FP32."""
+    """Rows are (QPS, similarity) or (QPS, similarity, similarity_bound); the first is FP32."""
     points = []
     for trial, (qps, *scores) in enumerate(rows):
         interval = (qps - 10, qps + 10) if measured else None
         measurement = Measurement(
-            scores=Scores(outputs={"y": OutputScore(similarity=scores[0], cautious=scores[-1])}, noise=0),
+            scores=Scores(outputs={"y": OutputScore(similarity=scores[0], similarity_bound=scores[-1])}, noise=0),
             similarity_source="emulated",
             timing=Timing(qps=qps, source="measured" if measured else "estimated", interval=interval),
             shares=Shares(multiply_adds=0, activations=0),

@@ -8,9 +8,8 @@ import pytest
 
 from mpsearch.cost.prices import incidence
 from mpsearch.records.assignment import Assignment
-from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FP16
-from mpsearch.records.measurement import Point, Timing
+from mpsearch.records.measurement import Point, Scores, Timing
 from mpsearch.records.options import Options
 from mpsearch.search.forecast import Forecast, corrected_cost
 from mpsearch.search.localization.noise import Attempt, NoiseModel, noise_budget
@@ -81,7 +80,7 @@ def test_a_candidate_promises_nothing_if_it_is_running_or_one_like_it_failed(set
 
 def test_a_failure_far_beyond_rounding_is_gross(setup):
     points = measured(setup, setup.problem.cost.total)
-    broken = setup.measurement(points[2].assignment, setup.comparer.failed(CandidateError("crash")), None)
+    broken = setup.measurement(points[2].assignment, Scores.of_failure("crash"), None)
     forecast = forecast_of(setup, points)
     assert forecast.is_gross(replace(points[2], measurement=broken)) and not any(map(forecast.is_gross, points))
 
