@@ -41,10 +41,10 @@ __all__ = [
 _HOMES = {
     "BackendUnavailableError": "records.errors",
     "InputError": "records.errors",
-    "Manifest": "export.manifest",
+    "Manifest": "store.manifest",
     "MpsearchError": "records.errors",
     "Options": "records.options",
-    "Result": "workspace.publish",
+    "Result": "report.publish",
     "apply": "jobs.apply",
     "build": "jobs.build",
     "estimate": "jobs.estimate",

@@ -14,15 +14,15 @@ from mpsearch.observe.reference import Case, Reference
 from mpsearch.records.signature import CaseInput, annotated, extras_of
 from mpsearch.similarity.comparer import expected_worst
 
-LEAST_COPIES, MOST_COPIES = 16, 128
-"""The most show an error of one input in 40 with a chance of 95%."""
+LEAST_COPIES, _MOST_COPIES = 16, 512
+"""The most show an error of one input in 170 with a chance of 95%."""
 _SECONDS = 2, 100
 """On two cores, copies get at least the first, and at most the second."""
 
 
 def rolled_copies(reference: Reference, seed: int = 0) -> Iterator[CaseInput]:
     """Yields a copy of each of the samples in turn, until they have no new shift left."""
-    cases, rng = [] if reference.feedback else reference.samples[:MOST_COPIES], np.random.default_rng(seed)
+    cases, rng = [] if reference.feedback else reference.samples[:_MOST_COPIES], np.random.default_rng(seed)
     return filter(None, chain.from_iterable(zip_longest(*(_copies(reference, case, rng) for case in cases))))
 
 
@@ -45,6 +45,6 @@ def _copies(reference: Reference, case: Case, rng: np.random.Generator, only: in
 
 def are_enough(error_ratios: Sequence[float], run_seconds: float) -> bool:
     """Tells whether the copies have had their time, or have errors that are tight and far under the floor."""
-    least, most = np.clip(np.divide(_SECONDS, 2 * run_seconds), LEAST_COPIES, MOST_COPIES)
+    least, most = np.clip(np.divide(_SECONDS, 2 * run_seconds), LEAST_COPIES, [_MOST_COPIES / 4, _MOST_COPIES])
     count = len(error_ratios)
     return bool(count >= most or (count >= least and expected_worst(np.array(error_ratios)) <= 1))

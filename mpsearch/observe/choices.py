@@ -5,7 +5,9 @@ however many samples pass. So a tie is tipped on purpose: FP32 runs once with a 
 with it just beyond, and the metric judges the difference. A router fails that test, and a leaky ReLU passes it.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -118,13 +120,24 @@ class Choices:
             exposed = [*reference.reader.needs, *(_result(item) for item in self._nodes if self._seen[item.position])]
             self._nudged = _NudgedSession(self._model, self._custom_ops, tensors, exposed)
         for element, gap in ties.nearest:
-            # A threshold that follows the values, as their mean does, takes a longer step.
-            for step in (np.copysign(_NUDGE * ties.size, gap), gap):
-                before, after = (self._nudged.run(sample, ties, element, gap + side * step) for side in (-1, 1))
-                if not np.array_equal(before[_result(node)], after[_result(node)]):
-                    case = reference.case_of(CaseInput("at a tie", "corner", sample), lambda _: before)  # noqa: B023
-                    yield reference.compare(comparer, case, after)
-                    break
+            if found := _across_tie(partial(self._nudged.run, sample, ties, element), _result(node), gap, ties.size):
+                case = reference.case_of(CaseInput("at a tie", "corner", sample), lambda _: found[0])  # noqa: B023
+                yield reference.compare(comparer, case, found[1])
+
+
+def _across_tie(run: Callable[[float], Outputs], result: str, gap: float, size: float) -> list[Outputs]:
+    """Returns the tensors just before and just after `result` changes, as a value moves by about `gap`, if it does."""
+    step = math.copysign(_NUDGE * size, gap)
+    # A threshold may follow the values, as their mean does. The tie is then found by bisection.
+    for ends in ([gap - step, gap + step], [0, 2 * gap]):
+        found = [run(end) for end in ends]
+        if not np.array_equal(found[0][result], found[1][result]):
+            while abs(ends[1] - ends[0]) > 3 * abs(step) > 0:
+                tensors = run(middle := sum(ends) / 2)
+                side = int(not np.array_equal(tensors[result], found[0][result]))
+                ends[side], found[side] = middle, tensors
+            return found
+    return []
 
 
 class _NudgedSession:

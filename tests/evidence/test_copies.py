@@ -11,11 +11,11 @@ from tests.graphs import normal, parse, save
 
 @pytest.mark.parametrize(
     ("spread", "run_seconds", "count"),
-    [(1.1, 1.0, 16), (1.1, 0.025, 40), (1.1, 0.001, 128), (8, 1.0, 50), (8, 0.1, 128), (8, 100, 16)],
+    [(1.1, 1.0, 16), (1.1, 0.025, 40), (1.1, 0.001, 128), (8, 1.0, 50), (8, 0.01, 512), (8, 100, 16)],
 )
 def test_copies_stop_early_only_where_their_errors_are_tight(spread, run_seconds, count):
-    ratios = [0.1, 0.1 * spread] * 100
-    assert next(size for size in range(200) if are_enough(ratios[:size], run_seconds)) == count
+    ratios = [0.1, 0.1 * spread] * 300
+    assert next(size for size in range(600) if are_enough(ratios[:size], run_seconds)) == count
 
 
 def test_a_copy_is_made_again_from_its_id():
