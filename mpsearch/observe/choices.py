@@ -121,7 +121,7 @@ class Choices:
             self._nudged = _NudgedSession(self._model, self._custom_ops, tensors, exposed)
         for element, gap in ties.nearest:
             if found := _across_tie(partial(self._nudged.run, sample, ties, element), _result(node), gap, ties.size):
-                case = reference.case_of(CaseInput("at a tie", "corner", sample), lambda _: found[0])  # noqa: B023
+                case = reference.case_of(CaseInput("at a tie", "corner", sample), lambda _: found[0])
                 yield reference.compare(comparer, case, found[1])
 
 
