@@ -90,7 +90,7 @@ def settle(
             # A crash may not happen again, so the study keeps nothing of it.
             crash = (f"The {goals.shortfalls(Scores.of_failure(error))[0]}.",)
             return Winner(standings, choice, standings.concluded(point, Look(refutations=crash)), BuildOutcome())
-        if look.scores or look.status == "failed":
+        if look.scores or look.validation or look.status == "failed":
             standings = replace(standings, checks=(checks := checks.with_look(look)))
         if look.status == "failed":
             study.save(checks)
@@ -101,7 +101,7 @@ def settle(
                 return None
             standings = standings.knowing(checks)
             continue
-        if look.scores and look.status != "failed":
+        if examiner.subject and look.status != "failed":
             # A winner keeps the evidence of an earlier run that had more samples.
             same = (item for item in standings.looks_at(point) if item.goals == goals and item.status != "failed")
             look = max([look, *same], key=lambda item: item.evidence.unseen)

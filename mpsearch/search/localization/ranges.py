@@ -104,7 +104,7 @@ class RangeSuspects:
                 return True
             return scores.noise < _GROSS_NOISE and scores.noise <= _BY_CHANCE * self._noise_of_inputs(freed, samples)
 
-        named = Counter(self.worst_samples[name] for name in tensors if name in self.worst_samples)
+        named = Counter(self.worst_samples[name] for name in tensors if self.worst_samples.get(name))
         worst = [key for key, _ in named.most_common()] or scorer.reference.peak_cases(tensors)
         likeliest = [*worst[: _MOST_SAMPLES - 1], self.screen.cases[0]]
         padded = [key for key in scorer.reference.stress if scorer.reference.cases[key].kind != "corner"]
