@@ -39,25 +39,17 @@ __all__ = [
 
 # Imported on first use, so that `apply` and `--help` do not pay for Optuna and pandas.
 _HOMES = {
-    "BackendUnavailableError": "records.errors",
-    "InputError": "records.errors",
+    **dict.fromkeys(("BackendUnavailableError", "InputError", "MpsearchError"), "records.errors"),
     "Manifest": "store.manifest",
-    "MpsearchError": "records.errors",
     "Options": "records.options",
     "Result": "report.publish",
-    "apply": "jobs.apply",
-    "build": "jobs.build",
-    "estimate": "jobs.estimate",
-    "optimize": "jobs.optimize",
-    "select": "jobs.select",
-    "verify": "jobs.verify",
 }
 
 
 def __getattr__(name: str) -> "Any":
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'mpsearch' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"mpsearch.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"mpsearch.{_HOMES.get(name, f'jobs.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.backends.isolation.runtime import RuntimeSettings
 from mpsearch.backends.protocol import Platform, temporary_backend
@@ -17,8 +16,10 @@ from mpsearch.cost.fitting import fit
 from mpsearch.cost.kernels import Kernels
 from mpsearch.cost.roofline import Roofline
 from mpsearch.cost.work import measure_work
+from mpsearch.model.builder import GraphBuilder
 from mpsearch.model.graph import Model
 from mpsearch.model.load import from_proto
+from mpsearch.model.protos import Namer
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import BF16, FORMATS, FP8, FP16, FP32, INT8, Floats
 from mpsearch.records.manifest import BuildSettings
@@ -43,19 +44,13 @@ class Probe:
     attributes: Mapping[str, Any] | None = None
 
     def model(self) -> Model:
-        rng, nodes, weights = np.random.default_rng(0), [], []
-        for step in range(self.length):
-            reads = [f"t{step}"]
-            if self.weight:
-                # Real values draw more power than zeros do, and these keep their size along the chain.
-                values = rng.standard_normal(self.weight, np.float32) / np.float32(np.prod(self.weight[1:]) ** 0.5)
-                weights.append(numpy_helper.from_array(values, f"w{step}"))
-                reads.append(f"w{step}")
-            nodes.append(helper.make_node(self.op_type, reads, [f"t{step + 1}"], **self.attributes or {}))
-        ends = [[helper.make_tensor_value_info(f"t{n}", TensorProto.FLOAT, self.shape)] for n in (0, self.length)]
-        graph = helper.make_graph(nodes, "probe", ends[0], ends[1], weights)
-        proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-        return from_proto(proto, Path(f"{self.op_type}.onnx"))
+        rng, graph, last = np.random.default_rng(0), GraphBuilder(Namer(["t0"]), {}), "t0"
+        for _ in range(self.length):
+            # Real values draw more power than zeros do, and these keep their size along the chain.
+            shapes = filter(None, [self.weight])
+            weights = (rng.standard_normal(x, np.float32) / np.float32(np.prod(x[1:]) ** 0.5) for x in shapes)
+            last = graph.op(self.op_type, last, *weights, **self.attributes or {})
+        return from_proto(graph.model({"t0": self.shape}, {last: self.shape}), Path(f"{self.op_type}.onnx"))
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from mpsearch.cli import flags
-from mpsearch.cli.flags import OUTPUT, SEARCH, SIMILARITY, flag, gather
+from mpsearch.cli.flags import OUTPUT, SEARCH, SIMILARITY, flag, gather, takes
 from mpsearch.cli.terminal import GOAL_MISSED, Terminal, make_table, plain, terminal
 from mpsearch.records.errors import InputError, some
 
@@ -16,8 +16,14 @@ if TYPE_CHECKING:
     from mpsearch.records.manifest import Scaling
 
 
+@takes(
+    """rescale calibration calibration_cache fp32 data shapes min_shapes max_shapes input_range seed min_similarity metric
+    threshold rtol atol output_metric output_floor ignore_output labels task feed_back steps max_drop fp16_io backend
+    gpu devices workspace optimization_level tf32 plugins custom_ops config""",
+    accumulate="fp32 gives every layer an FP32 accumulator.",
+    out="Where to save faults. Default: studies/<model>-debug.",
+)
 def debug(
-    context: typer.Context,
     model: flags.OptionalModelFile = None,
     mode: Annotated[
         Literal["model", "quick", "linear"],
@@ -28,51 +34,17 @@ def debug(
     precision: Annotated[
         str, flag(SEARCH, "fp16 (default), bf16, int8 or fp8. fp32 debugs the engine itself.", "P")
     ] = "fp16",
-    accumulate: Annotated[str | None, flag(SEARCH, "fp32 gives every layer an FP32 accumulator.", "A")] = None,
-    rescale: flags.Rescale = None,
-    calibration: flags.Calibration = None,
-    calibration_cache: flags.CalibrationCache = None,
-    fp32: flags.Fp32 = None,
     saturate: Annotated[
         bool, flag(SEARCH, "Clamp constants to the FP16 range, as a search does.", None, "--saturate")
     ] = False,
-    data: flags.Data = None,
-    shapes: flags.Shapes = None,
-    min_shapes: flags.MinShapes = None,
-    max_shapes: flags.MaxShapes = None,
-    input_range: flags.InputRange = None,
-    seed: flags.Seed = None,
-    min_similarity: flags.MinSimilarity = None,
-    metric: flags.Metric = None,
-    threshold: flags.Threshold = None,
-    rtol: flags.Rtol = None,
-    atol: flags.Atol = None,
     ntol: Annotated[
         float | None,
         typer.Option(
             min=0, max=1, help="The share of elements allowed beyond --rtol and --atol.", rich_help_panel=SIMILARITY
         ),
     ] = None,
-    output_metric: flags.OutputMetric = None,
-    output_floor: flags.OutputFloor = None,
-    ignore_output: flags.IgnoreOutput = None,
-    labels: flags.Labels = None,
-    task: flags.Task = None,
-    feed_back: flags.FeedBack = None,
-    steps: flags.Steps = None,
-    max_drop: flags.MaxDrop = None,
-    fp16_io: flags.Fp16Io = None,
-    backend: flags.Backend = None,
-    gpu: flags.Gpu = None,
-    devices: flags.Devices = None,
-    workspace: flags.Workspace = None,
-    optimization_level: flags.OptimizationLevel = None,
-    tf32: flags.Tf32 = None,
-    plugins: flags.Plugins = None,
-    custom_ops: flags.CustomOps = None,
-    out: Annotated[Path | None, flag(OUTPUT, "Where to save faults. Default: studies/<model>-debug.", "DIR")] = None,
-    config: flags.Config = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Compare a backend with FP32 on the CPU, and cut out the smallest subgraph that fails."""
     with terminal(as_json) as screen:
@@ -81,11 +53,11 @@ def debug(
         from mpsearch.records.formats import precision_named
 
         request = DebugRequest(mode, find_all, manifest, precision_named(precision), saturate, ntol)
-        if calibration and not request.calibrates:
+        if given["calibration"] and not request.calibrates:
             raise InputError("--calibration is for --precision int8 or fp8, with no --manifest. Drop it.")
         # Calibration is refused where no 8-bit format is listed. Here --precision names the format.
-        listed = {"precisions": "fp32,fp16,int8"} if calibration or calibration_cache else {}
-        result = run_debug(*flags.gather_with_model(context.params | listed), request, screen)
+        listed = {"precisions": "fp32,fp16,int8"} if given["calibration"] or given["calibration_cache"] else {}
+        result = run_debug(*flags.gather_with_model(model, given | listed), request, screen)
         if result.rescaled:
             _show_rescaled(screen, result.rescaled)
         screen.say(
@@ -111,18 +83,15 @@ def debug(
         raise typer.Exit(0 if result.passed else GOAL_MISSED)
 
 
+@takes("data shapes plugins custom_ops")
 def inspect(
-    context: typer.Context,
     model: flags.ModelFile,
     nodes: Annotated[
         str | None,
         typer.Option(help="List these nodes: a range (200:300), a name, a glob or an op type.", metavar="NODES"),
     ] = None,
-    data: flags.Data = None,
-    shapes: flags.Shapes = None,
-    plugins: flags.Plugins = None,
-    custom_ops: flags.CustomOps = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Summarize a model: its inputs, its work, and what stands in the way of FP16."""
     with terminal(as_json) as screen:
@@ -130,7 +99,7 @@ def inspect(
         from mpsearch.jobs.inspect import list_nodes
 
         if nodes is None:
-            inspection = run_inspect(model, gather(context.params)[1], screen)
+            inspection = run_inspect(model, gather(given), screen)
             _show(screen, inspection)
             screen.document(asdict(inspection))
             return

@@ -2,12 +2,10 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING, Annotated, Any
 
 from mpsearch.cli import flags
-from mpsearch.cli.flags import SEARCH, flag
+from mpsearch.cli.flags import SEARCH, flag, takes
 from mpsearch.cli.terminal import Terminal, make_table, plain, terminal
 
 if TYPE_CHECKING:
@@ -16,26 +14,21 @@ if TYPE_CHECKING:
 _MOST_LAYER_TYPES = 10
 
 
+@takes("gpu tf32 custom_ops shapes data input_range")
 def estimate(
-    context: typer.Context,
     model: flags.ModelFile,
     formats: Annotated[
         str, flag(SEARCH, "Any of fp32, fp16, bf16, int8 and fp8. Default: fp32,fp16.", "LIST", "--precisions")
     ] = "fp32,fp16",
     manifest: Annotated[Path | None, flag(SEARCH, "Estimate this manifest's assignment too.", "FILE")] = None,
-    gpu: flags.Gpu = None,
-    tf32: flags.Tf32 = None,
-    custom_ops: flags.CustomOps = None,
-    shapes: flags.Shapes = None,
-    data: flags.Data = None,
-    input_range: flags.InputRange = None,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Estimate QPS in each precision, and where the time goes. It needs no GPU and no samples."""
     with terminal(as_json) as screen:
         from mpsearch.jobs.estimate import run_estimate
 
-        found = run_estimate(model, flags.gather(context.params)[1], formats, manifest)
+        found = run_estimate(model, flags.gather(given), formats, manifest)
         _show(screen, found)
         screen.document(asdict(found))
 

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from mpsearch.cli import flags
-from mpsearch.cli.flags import gather
+from mpsearch.cli.flags import gather, takes
 from mpsearch.cli.terminal import GOAL_MISSED, terminal
 from mpsearch.records.errors import some
 
+_SHAPES = ("shapes", "opt"), ("min_shapes", "smallest"), ("max_shapes", "largest")
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.", metavar="FILE", show_default=False)]
 
 
@@ -20,10 +21,6 @@ class Format(StrEnum):
     TRTEXEC_WEAK = "trtexec-weak"
     CSV = "csv"
     CALIBRATION_CACHE = "calibration-cache"
-
-
-def _shapes(which: str) -> Any:
-    return flags.flag(flags.SAMPLES, f"The engine's {which} shapes. Default: the manifest's.", "SHAPES")
 
 
 def apply(
@@ -41,18 +38,16 @@ def apply(
         screen.say(f"Wrote {path}.")
 
 
+@takes(
+    "plugins add_profile", **{key: f"The engine's {which} shapes. Default: the manifest's." for key, which in _SHAPES}
+)
 def build(
-    context: typer.Context,
     manifest: flags.ManifestFile,
     model: flags.ModelFile,
     output: Output,
-    plugins: flags.Plugins = None,
-    shapes: Annotated[flags.Words, _shapes("opt")] = None,
-    min_shapes: Annotated[flags.Words, _shapes("smallest")] = None,
-    max_shapes: Annotated[flags.Words, _shapes("largest")] = None,
-    add_profile: flags.AddProfile = None,
     allow_new_weights: flags.AllowNewWeights = False,
     allow_failed: flags.AllowFailed = False,
+    **given: Any,
 ) -> None:
     """Build the TensorRT engine with the recorded settings, and write its fingerprint beside it."""
     with terminal() as screen:
@@ -60,43 +55,31 @@ def build(
         from mpsearch.store.manifest import Fingerprint
 
         screen.stage("Building")
-        environment = run_build(manifest, model, output, gather(context.params)[1], allow_new_weights, allow_failed)
+        environment = run_build(manifest, model, output, gather(given), allow_new_weights, allow_failed)
         screen.say(
             f"Wrote {output} and {Fingerprint.path_for(output).name} with TensorRT {environment.backend_version}. "
             "A new engine may differ from the measured one: check it with `mpsearch verify --engine`."
         )
 
 
+@takes(
+    "data backend devices plugins custom_ops metric output_metric labels task feed_back steps max_drop max_failure_rate",
+    min_similarity="The floor. Default: the manifest's, or that of another --metric.",
+)
 def verify(
-    context: typer.Context,
     manifest: flags.ManifestFile,
     model: flags.ModelFile,
-    data: flags.Data = None,
-    backend: flags.Backend = None,
     engine: Annotated[Path | None, typer.Option(help="Check this engine file; build none.", metavar="FILE")] = None,
-    devices: flags.Devices = None,
-    plugins: flags.Plugins = None,
-    custom_ops: flags.CustomOps = None,
-    metric: flags.Metric = None,
-    min_similarity: Annotated[
-        float | None, flags.flag(flags.GOALS, "The floor. Default: the manifest's, or that of another --metric.", "X")
-    ] = None,
-    output_metric: flags.OutputMetric = None,
-    labels: flags.Labels = None,
-    task: flags.Task = None,
-    feed_back: flags.FeedBack = None,
-    steps: flags.Steps = None,
-    max_drop: flags.MaxDrop = None,
-    max_failure_rate: flags.MaxFailureRate = None,
     allow_new_weights: flags.AllowNewWeights = False,
     as_json: flags.Json = False,
+    **given: Any,
 ) -> None:
     """Measure a manifest again, and exit with 3 if it falls short of its goals."""
     with terminal(as_json) as screen:
         from mpsearch.jobs.verify import run_verify
         from mpsearch.report.verdict import task_in_words
 
-        found = run_verify(manifest, model, gather(context.params)[1], engine, allow_new_weights, screen)
+        found = run_verify(manifest, model, gather(given), engine, allow_new_weights, screen)
         timing = found.timing
         floors = f"floors are {some(f'{floor:.10g} for {name!r}' for name, floor in found.floors.items())}"
         if len(alike := set(found.floors.values())) == 1:
@@ -123,6 +106,7 @@ def verify(
         raise typer.Exit(GOAL_MISSED if found.missed else 0)
 
 
+@takes("plugins")
 def export(
     manifest: flags.ManifestFile,
     kind: Annotated[
@@ -133,8 +117,8 @@ def export(
         str | None,
         typer.Option(help="The path to give trtexec. Default: mixed.onnx, or the original's name.", metavar="FILE"),
     ] = None,
-    plugins: flags.Plugins = None,
     allow_failed: flags.AllowFailed = False,
+    **given: Any,
 ) -> None:
     """Print a manifest as trtexec arguments, a table of layers or a calibration cache."""
     with terminal() as screen:
@@ -151,7 +135,7 @@ def export(
             screen.note(f"Warning: {trtexec.CACHE_IS_UNCHECKED}", "yellow")
             return
         # trtexec loads what these arguments name.
-        require_libraries(loaded, options := gather({"plugins": plugins})[1], "plugins")
+        require_libraries(loaded, options := gather(given), "plugins")
         if kind is Format.TRTEXEC:
             arguments = trtexec.strongly_typed(loaded, onnx or str(manifest.with_name("mixed.onnx")), options.plugins)
         else:

@@ -12,8 +12,7 @@ from mpsearch.records.formats import FLOATS, label, quantized_among
 from mpsearch.report.layer_reasons import Pattern
 from mpsearch.report.publish import SearchResult
 
-_MOST_POINTS = 8
-_MOST_PATTERNS = 8
+_MOST_SHOWN = 8
 
 
 def finish(screen: Terminal, result: SearchResult, interrupted: bool = False, command: str | None = None) -> None:
@@ -41,8 +40,6 @@ def finish(screen: Terminal, result: SearchResult, interrupted: bool = False, co
         screen.say(f"The target of {outcome.target_qps:,.10g} QPS is unverified: {why} that it is met.")
     if outcome.target_qps and outcome.qps and outcome.qps_source == "estimated":
         screen.say(trust_against_target(outcome.qps, outcome.target_qps))
-    if result.manifest.data.source == "random" and "random" not in result.verdict:
-        screen.say("The inputs were random. Pass real samples with --data before you trust this.", style="yellow")
     screen.say(*result.missed, style="red")
     screen.say(f"Results are in {result.folder}; report.html shows them.")
     if command:
@@ -68,7 +65,7 @@ def _show_front(screen: Terminal, result: SearchResult) -> None:
     speed = "qps" if outcome.objective == "qps" else "fp16_share"
     baselines = {"fp32": outcome.baseline, "all-fp16": "all-FP16"}
     front = result.front["trial"].tolist()
-    thinned = front[:: -(-len(front) // _MOST_POINTS)]
+    thinned = front[:: -(-len(front) // _MOST_SHOWN)]
     shown = trials[trials["trial"].isin(thinned) | trials["chosen"] | trials["origin"].isin(baselines)]
     quantized = quantized_among(outcome.format_shares)
     formats = "narrow" if quantized else "+".join(precision.name for precision in outcome.format_shares)
@@ -102,7 +99,7 @@ def show_patterns(screen: Terminal, patterns: Sequence[Pattern]) -> None:
     for precision in sorted({pattern.precision for pattern in patterns}, key=lambda name: (name != "FP32", name)):
         screen.say("", f"Kept in {precision}:")
         own = [pattern for pattern in patterns if pattern.precision == precision]
-        shown = max(sum(pattern.precision == precision for pattern in patterns[:_MOST_PATTERNS]), 1)
+        shown = max(sum(pattern.precision == precision for pattern in patterns[:_MOST_SHOWN]), 1)
         for pattern in own[:shown]:
             count = f"{len(pattern.layers)} layers, " if len(pattern.layers) > 1 else ""
             screen.say(f"  {pattern.name} ({count}{some(pattern.op_types.split(', '), 6)})")

@@ -15,7 +15,7 @@ _MASK_NAME = re.compile("mask|pad", re.IGNORECASE)
 _ADDITIVE = -1e4
 """A mask that is added to scores holds 0, and this or less."""
 _USUAL_ADDITIVE = -1e9
-_LEAST_LENGTH = 4
+LEAST_LENGTH = 4
 _AUDIO_LENGTH = 1024
 _SHORT_TEXTS = 2, 3
 """So many tokens make an empty text or one word, with the markers that a tokenizer adds."""
@@ -218,7 +218,7 @@ class Padding:
         shape = used.shape
         has_tokens = any(sample[name].shape == shape for name in self._tokens)
         is_one_text = all(np.array_equal(used, item) for item in others) and all(m.axis == 1 for m in self.masks)
-        if not has_tokens or not is_one_text or len(shape) != 2 or shape[1] < _LEAST_LENGTH:
+        if not has_tokens or not is_one_text or len(shape) != 2 or shape[1] < LEAST_LENGTH:
             return {}
         rank = used.cumsum(1)
         kept = used & ((rank < shape[1] // 2) | (rank == rank[:, -1:]))
@@ -284,10 +284,10 @@ def _sequence_axis(spec: InputSpec, array: Array) -> int | None:
     """The axis of time, or of an image's height."""
     dynamic = [axis for axis, dim in enumerate(spec.dims or ()) if axis and not isinstance(dim, int)]
     if array.ndim > 2:
-        guesses = [2 if array.shape[1] == spec.channels or array.shape[1] < _LEAST_LENGTH else 1]
+        guesses = [2 if array.shape[1] == spec.channels or array.shape[1] < LEAST_LENGTH else 1]
     else:
         guesses = [] if array.ndim < 2 else [1 if array.shape[1] >= _AUDIO_LENGTH and len(array) == 1 else 0]
-    return next((axis for axis in (*dynamic, *guesses) if array.shape[axis] >= _LEAST_LENGTH), None)
+    return next((axis for axis in (*dynamic, *guesses) if array.shape[axis] >= LEAST_LENGTH), None)
 
 
 def _axis_to_shift(spec: InputSpec, array: Array) -> int | None:
@@ -304,7 +304,7 @@ def _axis_to_shift(spec: InputSpec, array: Array) -> int | None:
         return None
     if array.ndim == 2 and not dynamic:
         return axis if len(array) == 1 and array.shape[1] >= _AUDIO_LENGTH else None
-    return axis if array.shape[axis] >= _LEAST_LENGTH else None
+    return axis if array.shape[axis] >= LEAST_LENGTH else None
 
 
 def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
@@ -314,7 +314,7 @@ def _as_mask(spec: InputSpec, arrays: Sequence[Array]) -> MaskInput | None:
     named, values = bool(_MASK_NAME.search(spec.name)), set[float]()
     # A short vector of zeros and ones is more likely a list of settings.
     if not named and (
-        max(a.shape[axes[-1]] for a in arrays) < _LEAST_LENGTH or (arrays[0].ndim < 2 and spec.dtype.kind == "f")
+        max(a.shape[axes[-1]] for a in arrays) < LEAST_LENGTH or (arrays[0].ndim < 2 and spec.dtype.kind == "f")
     ):
         return None
     for array in arrays:

@@ -71,11 +71,6 @@ class Samples:
         return self.profiles[0]
 
 
-def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec], options: Options | None = None) -> list[Sample]:
-    """The samples keep the other arrays that the labels, the task and the metrics of `options` may need."""
-    return [sample for _, sample in _stream(sources, specs, options or Options())]
-
-
 def split(pool: Pool, pooled: bool, calibrates: bool) -> tuple[list[CaseInput], list[str]]:
     """Returns the samples that the search sees, and the ids of those that set its scales. Both have the lowest hashes.
 
@@ -95,8 +90,8 @@ def split(pool: Pool, pooled: bool, calibrates: bool) -> tuple[list[CaseInput], 
     return [pool[key] for key in sorted(ids[:scoring], key=lambda key: pool.entries[key].number)], ids[scoring:steering]
 
 
-def _stream(sources: Sequence[Any], specs: Sequence[InputSpec], options: Options) -> Iterator[tuple[str, Sample]]:
-    """Yields each sample with its name, and then warns of what it mended."""
+def read_samples(sources: Sequence[Any], specs: Sequence[InputSpec], options: Options) -> Iterator[tuple[str, Sample]]:
+    """Yields each sample with its name, and with the other arrays that the labels, the task and the metrics need."""
     notes = set[str]()
     keeps_all = any(map(function_name, (options.metric, options.task or "", *options.output_metric.values())))
     labels = [InputSpec(name, np.dtype(int), None) for name in {options.labels} - {s.name for s in specs} if name]
@@ -149,7 +144,7 @@ def load_samples(
     if calibrates and not options.data:
         raise InputError(f"8-bit scales come from real samples. Pass at least {2 * SEEN} with --data.")
     if options.data:
-        data = Pool(_stream(options.data, specs, options))
+        data = Pool(read_samples(options.data, specs, options))
     elif options.labels:
         raise InputError("--labels names an array of your samples, and random ones have none. Pass --data.")
     else:
@@ -166,7 +161,7 @@ def load_samples(
             show_shapes(shapes),
         )
     validation, (search, calibrating) = (
-        Pool(_stream(options.validate_data, specs, options)),
+        Pool(read_samples(options.validate_data, specs, options)),
         split(data, pooled, calibrates),
     )
     every = [outline for _, outline in data.outlines]
@@ -203,8 +198,8 @@ def recorded_samples(
     specs: Sequence[InputSpec], options: Options, profiles: list[ShapeProfile], pooled: bool
 ) -> Samples:
     """Returns the samples for checking a stored point. With no `data`, the stress cases come from `validate_data`."""
-    validation = Pool(_stream(options.validate_data, specs, options))
-    data = Pool(_stream(options.data, specs, options))
+    validation = Pool(read_samples(options.validate_data, specs, options))
+    data = Pool(read_samples(options.data, specs, options))
     seen = split(data if options.data else validation, pooled, calibrates=False)[0]
     identity = DataIdentity(sha256=data.values.hexdigest(), count=len(data.outlines), source="real")
     timing = resized(seen[0].sample, corner_of(profiles[0], "opt"))

@@ -12,7 +12,7 @@ from mpsearch.records.names import by_name
 from mpsearch.records.signature import InputSpec, Sample, Shape, ShapeRange, show_shape
 
 _ENTRY = re.compile(r"\s*(.+?):\s*(\[[^\]]*\]|scalar|-?\d+(?:[xX]-?\d+)*)(?:\s*,\s*|\s+|$)")
-_MOST_SHAPE_VALUES = 8
+MOST_SHAPE_VALUES = 8
 Shapes = dict[str, Shape]
 
 
@@ -100,7 +100,7 @@ def integer_ranges(samples: Sequence[Sample], opt: Sample) -> dict[str, ShapeRan
     """The values of inputs that could be shape tensors, for which TensorRT needs a range of values."""
     ranges = {}
     for name, array in opt.items():
-        short = array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MOST_SHAPE_VALUES
+        short = array.dtype.kind == "i" and array.ndim <= 1 and array.size <= MOST_SHAPE_VALUES
         if short and all(sample[name].shape == array.shape for sample in samples):
             values = np.array([sample[name].ravel() for sample in (opt, *samples)])
             ranges[name] = ShapeRange(min=values.min(0).tolist(), opt=values[0].tolist(), max=values.max(0).tolist())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 import numpy as np
 
@@ -33,21 +33,19 @@ class CaseResult:
         return bool(self.bad or self.failure)
 
 
+@dataclass
 class Comparator:
-    def __init__(
-        self,
-        model: Model,
-        reference: Reference,
-        comparer: Comparer,
-        on_cpu: Run,
-        backend: Backend,
-        options: Options,
-        is_engine: bool,
-    ) -> None:
-        """`on_cpu` returns every inner tensor in FP32."""
-        self.model, self.reference, self.cutter, self.is_engine = model, reference, Cutter(model), is_engine
-        self.comparer = comparer
-        self._on_cpu, self._backend = on_cpu, backend
+    model: Model
+    reference: Reference
+    comparer: Comparer
+    _on_cpu: Run
+    """It returns every inner tensor in FP32."""
+    _backend: Backend
+    options: InitVar[Options]
+    is_engine: bool
+
+    def __post_init__(self, options: Options) -> None:
+        self.cutter = Cutter(self.model)
         # An arg max or a task score means nothing for an inner tensor.
         elementwise = options.metric in DEFAULT_FLOORS and options.metric != "top1"
         metric = options.metric if elementwise and options.metric not in AUTOMATIC else "l2"

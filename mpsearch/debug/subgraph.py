@@ -13,14 +13,13 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
+from mpsearch.data.shapes import MOST_SHAPE_VALUES
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.load import assemble
 from mpsearch.model.placement import still_fitting
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import Array, quantized_among
 from mpsearch.records.signature import Outputs, Sample
-
-_MOST_SHAPE_VALUES = 8
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Cutter:
         inputs = {name: tensors[name] for name in needed if name not in model.constants}
         for name, values in list(inputs.items()):
             # Engines want shapes as constants.
-            if values.dtype.kind == "i" and values.ndim <= 1 and values.size <= _MOST_SHAPE_VALUES:
+            if values.dtype.kind == "i" and values.ndim <= 1 and values.size <= MOST_SHAPE_VALUES:
                 initializers.append(numpy_helper.from_array(inputs.pop(name), name))
 
         def declare(name: str) -> onnx.ValueInfoProto:

@@ -187,7 +187,7 @@ def observe(
             model, observer.run, [samples.validation[key] for key in ids], progress, feedback=feedback
         )
         require_judgeable(validation.samples, comparer, validates=True)
-    warnings = [*coverage_warnings(reference, comparer.metrics), *caveats(model, reference, comparer)]
+    warnings = [*coverage_warnings(reference, comparer.metrics), *caveats(model, reference)]
     progress.stage("Stress cases")
     ranges = () if samples.identity.source == "real" else range_variants(model, samples.seen[0].sample, options)
     for given in (*ranges, *(_padded(reference) if pads else ())):

@@ -1,7 +1,6 @@
 """`mpsearch apply`: a manifest and its model give the mixed model."""
 
 import logging
-import os
 from pathlib import Path
 
 from mpsearch.model.graph import Model
@@ -10,16 +9,23 @@ from mpsearch.model.protos import checker_complaint
 from mpsearch.records.errors import InputError, brief
 from mpsearch.rewrite.exponents import replay
 from mpsearch.store.folder import refuse_overwrite
-from mpsearch.store.manifest import Manifest, as_manifest, load_matching, require_shippable, write_model
+from mpsearch.store.manifest import (
+    GivenManifest,
+    GivenPath,
+    as_manifest,
+    load_matching,
+    require_shippable,
+    write_model,
+)
 from mpsearch.system.files import staged
 
 log = logging.getLogger(__name__)
 
 
 def apply(
-    manifest: Manifest | str | os.PathLike[str],
+    manifest: GivenManifest,
     model: GivenModel,
-    output: str | os.PathLike[str],
+    output: GivenPath,
     *,
     allow_new_weights: bool = False,
     allow_failed: bool = False,

@@ -1,7 +1,6 @@
 """`mpsearch build`: a manifest and its model give a TensorRT engine, with its fingerprint beside it."""
 
 import logging
-import os
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -23,7 +22,8 @@ from mpsearch.rewrite.exponents import replay
 from mpsearch.store.folder import refuse_overwrite
 from mpsearch.store.manifest import (
     Fingerprint,
-    Manifest,
+    GivenManifest,
+    GivenPath,
     as_manifest,
     load_matching,
     require_libraries,
@@ -38,9 +38,9 @@ log = logging.getLogger(__name__)
 
 
 def build(
-    manifest: Manifest | str | os.PathLike[str],
+    manifest: GivenManifest,
     model: GivenModel,
-    output: str | os.PathLike[str],
+    output: GivenPath,
     *,
     allow_new_weights: bool = False,
     allow_failed: bool = False,
@@ -57,7 +57,7 @@ def build(
 
 
 def run_build(
-    given: Manifest | str | os.PathLike[str],
+    given: GivenManifest,
     model_path: Path,
     output: Path,
     options: Options,

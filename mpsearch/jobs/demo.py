@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import numpy_helper
 
+from mpsearch.model.builder import GraphBuilder, Operand
+from mpsearch.model.protos import Namer
 from mpsearch.records.errors import InputError
 from mpsearch.system.files import write_atomically
 
@@ -16,24 +18,27 @@ _OUTLIER_GAIN = 400.0
 """Trained transformers grow a few huge channels in the same way."""
 
 
-class _Builder:
-    def __init__(self) -> None:
-        self.rng = np.random.default_rng(0)
-        self.nodes: list[onnx.NodeProto] = []
-        self.weights: list[TensorProto] = []
-        self.block = ""
+class _Builder(GraphBuilder):
+    """Names each node after its block, as exporters do."""
 
-    def op(self, op_type: str, *operands: Any, **attributes: Any) -> str:
-        name = f"/{self.block}/{op_type}_{len(self.nodes)}"
-        inputs: list[str] = []
-        for operand in operands:
-            if not isinstance(operand, str):
-                values = np.asarray(operand)
-                values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
-                self.weights.append(numpy_helper.from_array(values, f"{name}.weight{len(inputs)}"))
-            inputs.append(operand if isinstance(operand, str) else self.weights[-1].name)
-        self.nodes.append(helper.make_node(op_type, inputs, [f"{name}.out"], name, **attributes))
+    def __init__(self) -> None:
+        super().__init__(Namer(()), {})
+        self.rng, self.block, self.proto.name = np.random.default_rng(0), "", "demo"
+
+    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> str:
+        name = f"/{self.block}/{op_type}_{len(self.proto.node)}"
+        reads = (self._named(item, f"{name}.weight{slot}") for slot, item in enumerate(operands))
+        super().op(op_type, *reads, name=name, **attributes)
+        self.proto.node[-1].output[0] = f"{name}.out"
         return f"{name}.out"
+
+    def _named(self, operand: Operand, name: str) -> str:
+        if isinstance(operand, str):
+            return operand
+        self._constants[name] = numpy_helper.from_array(
+            np.asarray(operand, "i8" if isinstance(operand, list) else "f"), name
+        )
+        return name
 
     def weight(self, *shape: int, fan_in: int) -> Any:
         return self.rng.standard_normal(shape) / fan_in**0.5
@@ -80,20 +85,13 @@ class _Builder:
     def head(self, x: str) -> None:
         self.block = "head"
         self.linear(self.norm(x), WIDTH, CLASSES)
-        self.nodes[-1].output[0] = "logits"
+        self.proto.node[-1].output[0] = "logits"
 
 
 def demo_model() -> onnx.ModelProto:
     net = _Builder()
     net.head(net.feed_forward(net.attention(net.lstm(net.convolutions("features")))))
-    graph = helper.make_graph(
-        net.nodes,
-        "demo",
-        [helper.make_tensor_value_info("features", TensorProto.FLOAT, [BATCH, STEPS, FEATURES])],
-        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [BATCH, STEPS, CLASSES])],
-        net.weights,
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return net.model({"features": (BATCH, STEPS, FEATURES)}, {"logits": (BATCH, STEPS, CLASSES)})
 
 
 def write_demo(folder: Path) -> list[Path]:

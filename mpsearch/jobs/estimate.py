@@ -7,15 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mpsearch.cost import estimates
 from mpsearch.cost.cards import TF32, card_in, find_card, require_format
-from mpsearch.cost.estimates import (
-    FP16_GAIN_ERROR,
-    LATENCY_ERROR,
-    PRICED_FORMATS,
-    ErrorFactor,
-    everything_in,
-    prices_for,
-)
 from mpsearch.cost.kernels import KERNELS
 from mpsearch.cost.prices import Prices
 from mpsearch.cost.roofline import Roofline
@@ -57,7 +50,7 @@ class Estimate:
     tf32: bool
     precisions: dict[str, Speed]
     manifest: Speed | None
-    expected_error: dict[str, ErrorFactor]
+    expected_error: dict[str, estimates.ErrorFactor]
     warnings: list[str]
 
 
@@ -96,8 +89,8 @@ def run_estimate(
         warnings.append(f"The manifest was made for {searched}, and this is for the listed {card.name}. See --gpu.")
     speeds, chosen = {}, None
     for name in names:
-        assignment = everything_in(model, name)
-        speeds[name] = _speed(model, prices_for(roofline, card, kernels, name), assignment)
+        assignment = estimates.everything_in(model, name)
+        speeds[name] = _speed(model, estimates.prices_for(roofline, card, kernels, name), assignment)
         if name != FP32 and (left := int((model.flexible & ~assignment.narrowed).sum())):
             warnings.append(f"{left:,} of the layers have no {name.upper()} form at this opset, and count as FP32.")
     if manifest:
@@ -105,14 +98,14 @@ def run_estimate(
         for precision in assignment.precisions:
             require_format(card, precision)
         chosen = _speed(model, roofline.prices(card, kernels), assignment)
-    errors = {"latency": LATENCY_ERROR, "fp16_gain": FP16_GAIN_ERROR}
+    errors = {"latency": estimates.LATENCY_ERROR, "fp16_gain": estimates.FP16_GAIN_ERROR}
     return Estimate(card.name, "estimated", shapes, kernels.tf32, speeds, chosen, errors, warnings)
 
 
 def _format_names(text: str) -> list[str]:
     names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
-    if not names or not set(names) <= set(PRICED_FORMATS):
-        raise InputError(f"--precisions: cannot read '{text}'. List some of {','.join(PRICED_FORMATS)}.")
+    if not names or not set(names) <= set(estimates.PRICED_FORMATS):
+        raise InputError(f"--precisions: cannot read '{text}'. List some of {','.join(estimates.PRICED_FORMATS)}.")
     return names
 
 

@@ -8,27 +8,10 @@ import numpy as np
 from mpsearch.data.profiles import BOUNDS, corner_of
 from mpsearch.data.samples import show_shapes
 from mpsearch.evidence.setup import Inputs
+from mpsearch.records import study
 from mpsearch.records.errors import InputError
 from mpsearch.records.manifest import MetricSettings, ModelIdentity, Scale
 from mpsearch.records.options import Options
-from mpsearch.records.study import (
-    CLAMPED_WITH_ROOM,
-    CURRENT_ESTIMATES,
-    CURRENT_METHOD,
-    ESTIMATES,
-    EXTRAS,
-    IMPORTED_CODE,
-    LIBRARY_CODE,
-    METHOD,
-    RESCALED,
-    SOLVED_SHAPES,
-    STUDY_FORMAT_VERSION,
-    TF32_OFF,
-    TOLERATED,
-    Description,
-    Identity,
-    Profile,
-)
 from mpsearch.search.setup import Setup
 from mpsearch.similarity.task import ACCURACY
 from mpsearch.system.files import file_digest
@@ -42,7 +25,7 @@ _PLAIN_PARTS = (
 )
 
 
-def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
+def identify_study(model: ModelIdentity, inputs: Inputs) -> study.Identity:
     """An option at its default is left out, so that adding one in a later release renames no study."""
     data, build = inputs.samples.identity, inputs.settings.build
     environment, options = inputs.platform.environment, inputs.options
@@ -52,16 +35,16 @@ def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
         "backend": environment.backend,
         "device": str(environment.gpu),
         "objective": options.objective,
-        METHOD: CURRENT_METHOD,
+        study.METHOD: study.CURRENT_METHOD,
     }
     if environment.qps_source == "estimated":
-        parts[ESTIMATES] = CURRENT_ESTIMATES
+        parts[study.ESTIMATES] = study.CURRENT_ESTIMATES
     parts |= {f"{bound} shapes": show_shapes(corner_of(inputs.samples.unsolved, bound)) for bound in BOUNDS}
-    profiles = {SOLVED_SHAPES: build.shapes} if build.shapes != inputs.samples.unsolved else {}
+    profiles = {study.SOLVED_SHAPES: build.shapes} if build.shapes != inputs.samples.unsolved else {}
     for key, profile in (profiles | {f"profile {n}": item for n, item in enumerate(build.more_profiles, 1)}).items():
         parts[key] = " .. ".join(show_shapes(corner_of(profile, bound)) for bound in BOUNDS)
     if (extras := inputs.samples.data.extras.hexdigest()) != sha256().hexdigest():
-        parts[EXTRAS] = f"sha256 {extras[:16]}"
+        parts[study.EXTRAS] = f"sha256 {extras[:16]}"
     if build.fp16_io:
         parts["fp16_io"] = json.dumps(build.fp16_io)
     if given := inputs.given:
@@ -76,8 +59,8 @@ def identify_study(model: ModelIdentity, inputs: Inputs) -> Identity:
             parts[name] = json.dumps(sorted(set(value)) if isinstance(value, tuple) else value, sort_keys=True)
     if libraries := sorted((*options.plugins, *options.custom_ops), key=lambda path: path.name):
         parts["libraries"] = ", ".join(path.name for path in libraries)
-        parts[LIBRARY_CODE] = f"sha256 {file_digest(*filter(None, map(find_library, libraries)))[:16]}"
-    return Identity(parts=parts)
+        parts[study.LIBRARY_CODE] = f"sha256 {file_digest(*filter(None, map(find_library, libraries)))[:16]}"
+    return study.Identity(parts=parts)
 
 
 def _metric_parts(options: Options) -> dict[str, str]:
@@ -86,14 +69,14 @@ def _metric_parts(options: Options) -> dict[str, str]:
     texts = {key: text for key, text in named.items() if text and text != ACCURACY}
     imported = identify_imports(texts.values())
     return {key: identify_function(text) for key, text in texts.items()} | (
-        {IMPORTED_CODE: imported} if imported else {}
+        {study.IMPORTED_CODE: imported} if imported else {}
     )
 
 
-def require_same_metrics(identity: Identity, options: Options) -> None:
+def require_same_metrics(identity: study.Identity, options: Options) -> None:
     """Raises InputError if the options' metrics are not those of the study."""
     for key, text in _metric_parts(options).items():
-        if identity.parts.get(key) != text and (key != IMPORTED_CODE or key in identity.parts):
+        if identity.parts.get(key) != text and (key != study.IMPORTED_CODE or key in identity.parts):
             raise InputError(
                 f"The study's {key} is {identity.parts.get(key, 'the default')}, not {text}. Name that one."
             )
@@ -103,21 +86,23 @@ def marks_of(setup: Setup) -> dict[str, str]:
     """Returns what sets a study apart from its kin, which share its folder and its looks."""
     inputs = setup.inputs
     marks = {
-        TF32_OFF: "off" * (inputs.settings.build.tf32 != inputs.options.tf32),
-        RESCALED: "yes" * bool(setup.survey.rescaling),
-        CLAMPED_WITH_ROOM: "yes" * bool(inputs.model.clamp_to),
-        TOLERATED: str(inputs.comparer.tolerated) * bool(inputs.options.max_failure_rate),
+        study.TF32_OFF: "off" * (inputs.settings.build.tf32 != inputs.options.tf32),
+        study.RESCALED: "yes" * bool(setup.survey.rescaling),
+        study.CLAMPED_WITH_ROOM: "yes" * bool(inputs.model.clamp_to),
+        study.TOLERATED: str(inputs.comparer.tolerated) * bool(inputs.options.max_failure_rate),
     }
     return {key: text for key, text in marks.items() if text}
 
 
-def describe(setup: Setup, identity: Identity, model: ModelIdentity, scales: tuple[Scale, ...]) -> Description:
+def describe(
+    setup: Setup, identity: study.Identity, model: ModelIdentity, scales: tuple[Scale, ...]
+) -> study.Description:
     inputs, problem, seen = setup.inputs, setup.problem, setup.reference.peaks
     options, build = inputs.options, inputs.settings.build
     peaks = [max((seen[n].magnitude for n in node.writes if n in seen), default=0.0) for node in inputs.model.nodes]
     random = ["The inputs were random. Pass real samples with --data before you trust this."] * (not options.data)
-    return Description(
-        format_version=STUDY_FORMAT_VERSION,
+    return study.Description(
+        format_version=study.STUDY_FORMAT_VERSION,
         identity=identity,
         model=model,
         data=inputs.samples.identity,
@@ -134,7 +119,7 @@ def describe(setup: Setup, identity: Identity, model: ModelIdentity, scales: tup
         scales=scales,
         tf32=setup.kernels.tf32,
         qps_without_tf32=setup.qps_without_tf32(),
-        profile=Profile(
+        profile=study.Profile(
             multiply_adds=problem.work.multiply_adds, activations=problem.work.activations, peaks=np.array(peaks)
         ),
         output_kinds=inputs.comparer.kinds,

@@ -78,7 +78,6 @@ def run_select(
                 f"{model.path} is not the model of this study, or has changed. Pass the original as --model."
             )
         model = as_searched(model, description.build, description.scales)
-        model = replay(model, description.exponents).model
         if options.model_fields_set & {"metric", "output_metric", "task"} and not _sources(options, request):
             raise InputError("select cannot change the metric or the task. Name the study's own only with samples.")
         scaled, inputs = replay(model, description.exponents).model, [*model.files, *files_read(options)]

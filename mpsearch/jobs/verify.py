@@ -1,7 +1,6 @@
 """`mpsearch verify`: measures a manifest's assignment again, and holds it to the manifest's goals."""
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -30,7 +29,15 @@ from mpsearch.report.verdict import missed_by, not_checked, status_in_words
 from mpsearch.rewrite.exponents import replay
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
-from mpsearch.store.manifest import Fingerprint, Manifest, as_manifest, load_matching, require_libraries
+from mpsearch.store.manifest import (
+    Fingerprint,
+    GivenManifest,
+    GivenPath,
+    Manifest,
+    as_manifest,
+    load_matching,
+    require_libraries,
+)
 from mpsearch.store.recorded import recorded_metric
 from mpsearch.system.files import read_text
 from mpsearch.system.libraries import libraries_loaded_by
@@ -68,31 +75,25 @@ class Verification:
 
 
 def verify(
-    manifest: Manifest | str | os.PathLike[str],
+    manifest: GivenManifest,
     model: GivenModel,
     *,
-    engine: str | os.PathLike[str] | None = None,
+    engine: GivenPath | None = None,
     allow_new_weights: bool = False,
     **settings: Any,
 ) -> Verification:
     """Measures a manifest again on the samples in `data`. `settings` are the flags of `mpsearch verify`."""
     with as_file(model) as path:
-        options = only(settings, _SETTINGS, "verify")
-        return run_verify(manifest, path, options, Path(engine) if engine else None, allow_new_weights, Progress())
+        return run_verify(manifest, path, only(settings, _SETTINGS, "verify"), engine, allow_new_weights, Progress())
 
 
 def run_verify(
-    given: Manifest | str | os.PathLike[str],
-    model_path: Path,
-    options: Options,
-    engine_file: Path | None,
-    allow_new_weights: bool,
-    progress: Progress,
+    given: GivenManifest, path: Path, options: Options, file: GivenPath | None, new_weights: bool, progress: Progress
 ) -> Verification:
     if not options.data:
         raise InputError("verify needs samples. Pass them with --data.")
-    manifest = as_manifest(given)[0]
-    model, identity = load_matching(manifest, model_path, allow_new_weights)
+    manifest, engine_file = as_manifest(given)[0], Path(file) if file else None
+    model, identity = load_matching(manifest, path, new_weights)
     # The reference comes from the original, so the exponents are checked too.
     scaled = replay(model, manifest.exponents).model
     assignment, recorded, build = from_layers(scaled, manifest.layers), manifest.environment, manifest.build

@@ -23,33 +23,18 @@ from mpsearch.records.study import Request, Rescaling
 from mpsearch.report.publish import Remarks, SearchResult, publish
 from mpsearch.report.results import manifest_of, reasons_of
 from mpsearch.report.verdict import TIMED_OUT
-from mpsearch.search.advice import (
-    advice_on_choices,
-    advice_on_floor,
-    advice_on_fp16_io,
-    advice_on_padding,
-    advice_to_rescale,
-    judgement_of_list,
-)
+from mpsearch.search import advice
 from mpsearch.search.choice import judge
 from mpsearch.search.meters import open_meters
 from mpsearch.search.setup import Setup
 from mpsearch.search.stages import Search
 from mpsearch.search.standings import Standings
 from mpsearch.search.winner import Examiner, Winner, settle
+from mpsearch.store import studies
 from mpsearch.store.command import flags, optimize_command, select_command
 from mpsearch.store.database import Database, without_password
 from mpsearch.store.folder import OutputFolder, files_read
 from mpsearch.store.manifest import Manifest
-from mpsearch.store.studies import (
-    author_of,
-    default_folder,
-    earlier_fronts,
-    find_study,
-    open_database,
-    related,
-    resume_or_create,
-)
 from mpsearch.store.study import StoredStudy
 from mpsearch.store.workers import TrialRecorder, Worker, Workers
 from mpsearch.system.files import staged
@@ -66,13 +51,13 @@ class Workspace:
         self._asked = asked
         self._model = identify(inputs.model)
         self._identity = identify_study(self._model, inputs)
-        self.folder = OutputFolder(options.out or default_folder(path, self._identity))
+        self.folder = OutputFolder(options.out or studies.default_folder(path, self._identity))
         found = None
         if self._storage or self.folder.study.exists():
-            found = find_study(self._database, self._identity, inputs.platform.environment, options.new_study)
+            found = studies.find_study(self._database, self._identity, inputs.platform.environment, options.new_study)
         # Which marks the study gets is known only later. Until then the folder keeps the study that it has.
         if found and not self.folder.ledger():
-            found = author_of(self.folder, self._database) or found
+            found = studies.author_of(self.folder, self._database) or found
         last = self.folder.ledger() or (found.description if found else None)
         identity = last.identity if last and last.identity.marked() == self._identity else self._identity
         read, published = [*inputs.model.files, *files_read(options)], found.published() if found else None
@@ -84,11 +69,11 @@ class Workspace:
 
     @cached_property
     def _database(self) -> Database:
-        return self._stack.enter_context(open_database(self.folder, self._inputs.options.storage))
+        return self._stack.enter_context(studies.open_database(self.folder, self._inputs.options.storage))
 
     @property
     def _kin(self) -> list[StoredStudy]:
-        return related(self._database, self._identity) if self._storage or self.folder.study.exists() else []
+        return studies.related(self._database, self._identity) if self._storage or self.folder.study.exists() else []
 
     def recorded_rescaling(self) -> Rescaling | None:
         """All workers and later runs take the first one's exponents, since another CPU might give others."""
@@ -115,7 +100,9 @@ class Workspace:
             else f"{label(*options.precisions)} share"
         )
         description = describe(setup, identity, searched, original.inputs.model.scales)
-        study = resume_or_create(self._database, description, [speed, f"similarity ({environment.similarity_source})"])
+        study = studies.resume_or_create(
+            self._database, description, [speed, f"similarity ({environment.similarity_source})"]
+        )
         folder.follow(identity)
         request = self._request = Request(
             goals=setup.problem.goals,
@@ -128,7 +115,7 @@ class Workspace:
         )
         study.save(request)
         self._note_what_steers(study, original)
-        seeds = [*setup.survey.seeds, *earlier_fronts(self._database, identity)]
+        seeds = [*setup.survey.seeds, *studies.earlier_fronts(self._database, identity)]
         setup = replace(setup, survey=replace(setup.survey, seeds=seeds))
 
         def manifest_of_trial(point: Point, points: list[Point]) -> Manifest:
@@ -199,11 +186,11 @@ class Workspace:
             reasons = reasons_of(standings, choice)
             notes = [
                 *notes,
-                *judgement_of_list(setup, choice, standings.points),
-                *advice_on_choices(setup, choice, reasons),
-                *(() if options.rescale else advice_to_rescale(setup, choice, reasons, deadline)),
-                *advice_on_fp16_io(setup, choice, reasons),
-                *advice_on_padding(setup, choice, study.findings(setup.problem.move.target), deadline),
+                *advice.judgement_of_list(setup, choice, standings.points),
+                *advice.on_choices(setup, choice, reasons),
+                *(() if options.rescale else advice.to_rescale(setup, choice, reasons, deadline)),
+                *advice.on_fp16_io(setup, choice, reasons),
+                *advice.on_padding(setup, choice, study.findings(setup.problem.move.target), deadline),
             ]
             # The advice knows only the search's cases, so it would be wrong where others have ruled out 8 bits.
             quantized = any(
@@ -211,7 +198,7 @@ class Workspace:
             )
             for target, problem in search.problems.items() if not quantized and choice.target_status != "met" else ():
                 if problem.move.quantizes and (findings := study.findings(target)):
-                    notes += advice_on_floor(setup, problem, findings, deadline)
+                    notes += advice.on_floor(setup, problem, findings, deadline)
             self.folder.follow(study.description.identity)
             select = [*select_command(self.folder.path, self._storage, None, None), *flags(options, ["plugins"])]
             timed_out = options.timeout and standings.stopped_early and not choice.point.assignment.precisions

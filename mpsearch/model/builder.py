@@ -1,5 +1,6 @@
-"""Writes the small helper graphs that are added to a model to emulate or to measure it."""
+"""Writes graphs: the small ones that emulate or measure a model, and whole models to try."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.model.protos import Namer
+from mpsearch.records.formats import Array
+from mpsearch.records.signature import Shape
 
-Operand = str | float | list[int]
+Operand = str | float | list[int] | Array
 
 
 class GraphBuilder:
-    """Collects nodes. An operand that is a number or a list becomes a constant of the main graph."""
+    """Collects nodes. An operand that is not a name becomes a constant of the main graph."""
 
     def __init__(self, name: Namer, constants: dict[str, TensorProto]) -> None:
         self.proto, self._name, self._constants = onnx.GraphProto(name="gate"), name, constants
@@ -42,11 +45,27 @@ class GraphBuilder:
         self.proto.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         return self.proto
 
+    def branch(self, name: str, result: Callable[["GraphBuilder"], str]) -> onnx.GraphProto:
+        """Returns a branch of an If, which gives one FP32 tensor."""
+        (inner := self.inner()).proto.name = name
+        inner.proto.output.add(name=result(inner)).type.tensor_type.elem_type = TensorProto.FLOAT
+        return inner.proto
+
+    def model(self, inputs: Mapping[str, Shape], outputs: Mapping[str, Shape]) -> onnx.ModelProto:
+        """Returns the nodes as a whole model, with these FP32 inputs and outputs."""
+        for declared, shapes in ((self.proto.input, inputs), (self.proto.output, outputs)):
+            declared.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, x) for name, x in shapes.items())
+        self.proto.initializer.extend(self._constants.values())
+        return helper.make_model(self.proto, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
     def inner(self) -> "GraphBuilder":
         return GraphBuilder(self._name, self._constants)
 
-    def constant(self, value: float | list[int] | tuple[float, ...]) -> str:
-        if (key := repr(value)) not in self._constants:
-            array = np.array(value, np.int64 if isinstance(value, list) else np.float32)
-            self._constants[key] = numpy_helper.from_array(array, self._name.numbered())
+    def constant(self, value: float | list[int] | tuple[float, ...] | Array) -> str:
+        """An array keeps its type. Numbers are FP32, and lists INT64."""
+        if (key := self._name.numbered() if isinstance(value, np.ndarray) else repr(value)) not in self._constants:
+            dtype = (
+                value.dtype if isinstance(value, np.ndarray) else np.int64 if isinstance(value, list) else np.float32
+            )
+            self._constants[key] = numpy_helper.from_array(np.asarray(value, dtype), self._name.numbered())
         return self._constants[key].name

@@ -1,16 +1,15 @@
-"""Says what a comparison cannot show of a model with plugins, noise, fused operators, a state or a task."""
+"""Says what a comparison cannot show of a model with plugins, noise, fused operators or a state."""
 
 import shlex
 from collections.abc import Iterator
 
 from mpsearch.model.graph import Model
 from mpsearch.observe.feedback import as_flags, likely_states
-from mpsearch.observe.reference import Reference, task_score
+from mpsearch.observe.reference import Reference
 from mpsearch.records.errors import first_flags, some
-from mpsearch.similarity import Comparer
 
 
-def caveats(model: Model, reference: Reference, comparer: Comparer) -> Iterator[str]:
+def caveats(model: Model, reference: Reference) -> Iterator[str]:
     if tail := model.tail:
         plugins = (f"'{name}' ({model.by_name[name].op_type})" for name in tail.plugins)
         behind = len(tail.nodes) - len(tail.plugins)
@@ -24,10 +23,6 @@ def caveats(model: Model, reference: Reference, comparer: Comparer) -> Iterator[
         names = (f"'{node.name}' ({node.op_type})" for node in model.random)
         yield f"All runs had the same noise in place of {some(names, 3)}. The exported model draws its own."
     yield from _of_state(reference)
-    cases = reference.samples
-    score = task_score(comparer, cases, {case.id: case.outputs for case in cases})
-    if score and score.fp32_error is None:
-        yield "The task's sampling error is unknown: it must be able to leave some of the samples out."
 
 
 def _of_state(reference: Reference) -> Iterator[str]:

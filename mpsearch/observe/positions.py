@@ -5,14 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from mpsearch.data.padding import LengthInput, MaskInput, Padding
+from mpsearch.data.padding import LEAST_LENGTH, LengthInput, MaskInput, Padding
 from mpsearch.observe.reference import Run
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import Array
 from mpsearch.records.manifest import Positions
 from mpsearch.records.signature import Sample
 
-_LEAST_LENGTH = 4
 _SAME = 1e-4
 """A change of this share of an output's largest one may be FP32's rounding, or leak through a mask of -1e4."""
 
@@ -38,7 +37,7 @@ def find_positions(padding: Padding, run: Run, samples: Sequence[Sample], names:
 def _pair(padding: Padding, marker: MaskInput | LengthInput, given: Sample) -> tuple[Array, Sample, Sample] | None:
     """Returns the padded positions, and two samples that differ only in what these hold."""
     size = given[marker.name if isinstance(marker, MaskInput) else marker.of].shape[marker.axis]
-    if size < _LEAST_LENGTH:
+    if size < LEAST_LENGTH:
         return None
     sample, places = padding.unpadded(given), np.arange(size)
     if isinstance(marker, MaskInput):

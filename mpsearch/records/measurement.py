@@ -32,10 +32,14 @@ Origin = Literal[
 TargetStatus = Literal["met", "missed", "unverified"]
 TIE = 0.005
 """Estimates and shares this close, relatively, count as equal."""
+NOTABLE_GAIN = 0.01
+"""A trial, a build or a piece of advice must promise this share of the time."""
+LEAST_MARGIN, MOST_MARGIN = 1.25, 3.0
+"""The search takes the worst error so many times, by how much the errors differ between its samples."""
+AMPLE_LOAD = 0.5
+"""A candidate that uses more of the allowed error may have passed by luck."""
 USUAL_ERROR = 0.01
 """The error that the default floor allows. It stands in where a task or another metric has replaced that floor."""
-_MOST_GROWTH = 3.75
-"""With a task and no floor, the error on stress cases and with headroom may be this many times the samples'."""
 _ROUNDOFF = 1e-9
 
 CaseId = Annotated[str, BeforeValidator(str)]
@@ -251,7 +255,8 @@ class Goals(Record):
         """A task says nothing of stress cases, which have no labels. They get a floor from the samples' error."""
         if not self.is_by_task(output):
             return self.floors[output]
-        return 1 - max(USUAL_ERROR, _MOST_GROWTH * (1 - scores.outputs[output].similarity) if scores.task else 0)
+        error = LEAST_MARGIN * MOST_MARGIN * (1 - scores.outputs[output].similarity) if scores.task else 0
+        return 1 - max(USUAL_ERROR, error)
 
     def _is_lost(self, output: str, scores: Scores) -> bool:
         """No task excuses an output that is as wrong as zeros would be."""

@@ -14,6 +14,7 @@ from mpsearch.records.manifest import Layer
 from mpsearch.records.measurement import Choice, Goals, Point
 from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
 from mpsearch.records.study import Findings, by_position
+from mpsearch.search.standings import Standings
 from mpsearch.store.manifest import Manifest
 
 NO_FAULT = {
@@ -24,16 +25,10 @@ NO_FAULT = {
 }
 
 
-def explain_layers(
-    model: Model,
-    choice: Choice,
-    points: Sequence[Point],
-    goals: Goals,
-    findings: Mapping[Precision, Findings | None],
-    held: Mapping[int, Reason],
-    stopped_early: bool,
-) -> dict[int, Reason]:
-    """Returns the most specific reason by position. `findings` has an entry for each move, in order."""
+def explain_layers(standings: Standings, choice: Choice) -> dict[int, Reason]:
+    """Returns the most specific reason by position."""
+    model, points, goals, findings = standings.model, standings.points, standings.request.goals, standings.findings
+    held, stopped_early = standings.checks.refused | standings.study.description.held_reasons, standings.stopped_early
     (first, *later), assignment = findings, choice.point.assignment
     if choice.buys_nothing:
         reasons = dict.fromkeys(range(len(model.nodes)), Cause.NO_GAIN(format=label(*findings)))

@@ -11,13 +11,14 @@ from plotly.offline import get_plotlyjs
 
 from mpsearch.model.graph import Model
 from mpsearch.records.formats import Mask, label, quantized_among
-from mpsearch.records.measurement import Choice, Point, Scores
+from mpsearch.records.measurement import Choice, Scores
 from mpsearch.records.reasons import Reason
-from mpsearch.records.study import Description, Profile, Request
+from mpsearch.records.study import Profile
 from mpsearch.report.charts import COLOURS, front_chart, precision_chart, range_chart
 from mpsearch.report.clusters import LEFT_IN_FP32, NEEDS_FP32, find_clusters, layer_statuses
 from mpsearch.report.tables import furthest_first, trial_rows
 from mpsearch.report.verdict import goals_in_words, metric_of
+from mpsearch.search.standings import Standings
 from mpsearch.store.manifest import Manifest
 
 
@@ -35,15 +36,8 @@ class Conclusion:
     """The words of the command that exports another trial, but for its number."""
 
 
-def render_report(
-    model: Model,
-    manifest: Manifest,
-    choice: Choice,
-    points: Sequence[Point],
-    request: Request,
-    study: Description,
-    conclusion: Conclusion,
-) -> str:
+def render_report(standings: Standings, choice: Choice, manifest: Manifest, conclusion: Conclusion) -> str:
+    model, points, request, study = standings.model, standings.points, standings.request, standings.study.description
     goals, statuses = request.goals, layer_statuses(model, choice.point.assignment, conclusion.reasons)
     present = {statuses[node.position] for node in model.nodes if node.is_layer}
     listed, profile = {point.trial for point in choice.front}, study.profile

@@ -84,7 +84,7 @@ def publish(winner: Winner, remarks: Remarks, source: OutputFolder, target: Outp
     front = [front_row(point, choice, goals, study.description) for point in choice.front]
     why, select = why_chosen(choice, results.choose(), goals), [*remarks.select, "--trial"]
     conclusion = Conclusion(verdict, missed, why, reasons, remarks.metrics, validation_of(winner), select)
-    report = render_report(model, manifest, choice, points, results.request, study.description, conclusion)
+    report = render_report(results, choice, manifest, conclusion)
     if results.checks != study.checks() and (target is source or winner.look.validation):
         study.save(results.checks)
     with target.publishing() as staging:

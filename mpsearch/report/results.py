@@ -18,13 +18,7 @@ from mpsearch.store.manifest import Manifest
 
 
 def reasons_of(standings: Standings, choice: Choice) -> dict[int, Reason]:
-    held = standings.checks.refused | standings.study.description.held_reasons
-    model, goals, asked = (
-        standings.model,
-        standings.request.goals,
-        "accumulate" in standings.study.description.identity.parts,
-    )
-    layers = explain_layers(model, choice, standings.points, goals, standings.findings, held, standings.stopped_early)
+    layers, asked = explain_layers(standings, choice), "accumulate" in standings.study.description.identity.parts
     accumulators = explain_accumulators(choice.point.assignment, standings.findings.get(FP16), asked)
     in_fp16 = choice.point.assignment.where(FP16)
     return accumulators | layers | {position: why for position, why in accumulators.items() if in_fp16[position]}
@@ -142,7 +136,7 @@ def verdict_of(winner: Winner, manifest: Manifest, notes: Sequence[str] = ()) ->
     goals, identity = standings.request.goals, standings.study.description.identity
     warnings = [
         *manifest.result.warnings,
-        *[verdict.FIRST_RELEASE if identity.is_first else verdict.EARLIER_RELEASE] * (not identity.is_current),
+        *[verdict.EARLIER_RELEASE] * (not identity.is_current),
     ]
     return [
         verdict.headline(manifest, choice, standings.points, goals, winner.look),

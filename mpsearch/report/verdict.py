@@ -21,14 +21,7 @@ TF32_DROPPED = (
     "TF32 is off, because no trial reaches this floor with it. `mpsearch optimize` with this floor and --no-tf32 may "
     "find a faster answer."
 )
-EARLIER_RELEASE = (
-    "An earlier release made this study. It guarded fewer choices, and its scores may miss errors beside a common "
-    "offset, in scatters and on the early calls of a loop. Run `mpsearch optimize` again to check them."
-)
-FIRST_RELEASE = (
-    "An earlier release made this study, and checked neither the corners of the shapes, nor padding, nor the build. "
-    "Run `mpsearch optimize` again to check them."
-)
+EARLIER_RELEASE = "An earlier release made this study, and tried less than this one. Run `mpsearch optimize` again."
 TIMED_OUT = "--timeout ended the search before it had an answer, so FP32 is exported. Run it again with more time."
 NOTHING_TO_RESCALE = "--rescale found nothing that an exponent mends, so no weight was scaled."
 RESCALING_WON_NOTHING = "The rescaled model was searched too, and did no better. So no weight was scaled."

@@ -18,7 +18,7 @@ from mpsearch.observe.feedback import likely_states
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import MpsearchError, first_flags, some
 from mpsearch.records.formats import FORMATS, FP16
-from mpsearch.records.measurement import Choice, Goals, Point, Scores
+from mpsearch.records.measurement import NOTABLE_GAIN, Choice, Goals, Point, Scores
 from mpsearch.records.names import as_globs
 from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
 from mpsearch.records.study import Findings, Rescaling
@@ -38,12 +38,11 @@ _OF_RANGE = (
     *(Cause.UNDERFLOW, Cause.CONSTANT_RANGE),
 )
 _OF_SPEED = (Cause.CASTS_COST_MORE, Cause.NO_GAIN, Cause.NOT_CHOSEN)
-_NOTABLE_GAIN = 0.01
 _LARGE_GAIN = 0.05
 """A flag that changes the caller's types, or that weakens the promise, is suggested only for this much."""
 
 
-def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason], deadline: Deadline) -> Iterator[str]:
+def to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason], deadline: Deadline) -> Iterator[str]:
     """Finds the exponents, and emulates the chosen point with the mended nodes in FP16 on two samples."""
     problem, chosen, model = setup.problem, choice.point.assignment.unquantized, setup.problem.model
     faulty, slow = (
@@ -62,7 +61,7 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
         moved = cheapest(other.cost, hoped.narrowed, other.forced)
         return other.move.apply(moved), _gain(problem, before, other.cost.total(moved))
 
-    if fastest(problem, Assignment.of(allowed | faulty).with_wide(chosen.wide))[1] < _NOTABLE_GAIN:
+    if fastest(problem, Assignment.of(allowed | faulty).with_wide(chosen.wide))[1] < NOTABLE_GAIN:
         return
     with suppress(OutOfTimeError, MpsearchError):
         deadline.check()
@@ -76,16 +75,12 @@ def advice_to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
         other = scaled.problem.model
         hoped = carry_over(Assignment.of(allowed | mended).with_wide(chosen.wide), model, other)
         candidate, gain = fastest(scaled.problem, hoped)
-        if (
-            gain >= _NOTABLE_GAIN
-            and scaled.screen
-            and not scaled.screen.rejection(candidate.with_wide(other.can_widen))
-        ):
+        if gain >= NOTABLE_GAIN and scaled.screen and not scaled.screen.rejection(candidate.with_wide(other.can_widen)):
             prize = _gain_in_words(problem, gain)
             yield f"--rescale would mend the range of {mended.sum():,} of the FP32 layers, and win {prize}."
 
 
-def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
+def on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
     """Prices the chosen point with a state's inputs and outputs in FP16, or else with all that fit."""
     problem, model, reference = setup.problem, setup.problem.model, setup.reference
     chosen, case = choice.point.assignment.unquantized, reference.loudest() or reference.samples[0]
@@ -112,7 +107,7 @@ def advice_on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
         yield f"{first_flags(flags)} would save Casts, and could win {gain:.0%} more QPS (estimated)."
 
 
-def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline: Deadline) -> Iterator[str]:
+def on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline: Deadline) -> Iterator[str]:
     """Emulates the fastest assignment, with its mask in FP16 too, and scores it with and without padded positions."""
     problem, comparer, screen = setup.problem, setup.inputs.comparer, setup.screen
     padded = [name for name, kind in comparer.kinds.items() if kind.positions and comparer.metrics[name] == AUTO]
@@ -125,7 +120,7 @@ def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, d
         return
     with suppress(OutOfTimeError):
         deadline.check()
-        scorers = screen.scorer, screen.scorer.judged_by(comparer.unpadded())
+        scorers = screen.scorer, screen.scorer.afresh(comparer=comparer.unpadded())
         if found := spoiled_by_padding(*scorers, fastest, setup.reference.cases, least_load=1):
             before, after = found
             yield (
@@ -135,7 +130,7 @@ def advice_on_padding(setup: Setup, choice: Choice, findings: Findings | None, d
             )
 
 
-def advice_on_choices(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
+def on_choices(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
     """Prices the chosen point with the nodes in FP16 that are FP32 only for the sake of a choice."""
     problem, chosen = setup.problem, choice.point.assignment.unquantized
     held, slow = (
@@ -145,7 +140,7 @@ def advice_on_choices(setup: Setup, choice: Choice, reasons: Mapping[int, Reason
     if held.any() and problem.move.target is FP16 and choice.target_status != "met":
         cost = problem.widening(chosen.wide).cost
         fastest = cheapest(cost, chosen.where(FP16) | held | slow, problem.forced)
-        if (gain := _gain(problem, problem.prices.total(chosen), cost.total(fastest))) >= _NOTABLE_GAIN:
+        if (gain := _gain(problem, problem.prices.total(chosen), cost.total(fastest))) >= NOTABLE_GAIN:
             yield (
                 f"{held.sum():,} layers are FP32 so that no input flips a choice. If rare inputs may, "
                 f"--max-failure-rate could win up to {_gain_in_words(problem, gain)}."
@@ -161,13 +156,13 @@ def _gain_in_words(problem: Problem, gain: float) -> str:
     return f"{gain:.0%} " + ("more QPS (estimated)" if problem.goals.objective == "qps" else "of the work for FP16")
 
 
-def advice_on_floor(setup: Setup, problem: Problem, findings: Findings, deadline: Deadline) -> Iterator[str]:
+def on_floor(setup: Setup, problem: Problem, findings: Findings, deadline: Deadline) -> Iterator[str]:
     """For a winner with no 8-bit layer, emulates about half of what this move could gain, and all of it."""
     move, cost, name = problem.move, problem.cost, problem.move.target.name
     fastest, before = move.moved(findings.fastest), cost.total(problem.forced)
     if not problem.free.any():
         yield f"No layer can be {name}: that takes a convolution or a matrix product of 16 channels or more."
-    elif before / cost.total(fastest) - 1 < _NOTABLE_GAIN:
+    elif before / cost.total(fastest) - 1 < NOTABLE_GAIN:
         yield f"By estimate, {name} saves hardly more than its Q/DQ pairs cost. It pays more at larger --shapes."
     elif setup.screen and findings.answer != findings.fastest:
         noise = replace(NoiseModel.prior(problem.model, move.target), site_noise=findings.site_noise)

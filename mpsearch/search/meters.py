@@ -17,7 +17,7 @@ from mpsearch.evidence.scoring import score_run, why_unusable
 from mpsearch.observe.reference import Reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
-from mpsearch.records.measurement import Measurement, Scores
+from mpsearch.records.measurement import NOTABLE_GAIN, Measurement, Scores
 from mpsearch.records.options import Options
 from mpsearch.search.problem import Problem
 from mpsearch.search.screen import Screen, with_headroom
@@ -25,8 +25,6 @@ from mpsearch.search.setup import Setup
 from mpsearch.system.progress import Deadline
 
 _ENGINE_TRIALS = 30
-_ENGINE_PROMISE = 0.01
-"""A build is worth its minutes only if it promises this much more hypervolume."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def engine_policy(options: Options) -> Policy:
         return Policy(options.trials, sampler_asks=96, sampler_optimism=0.3, confirmation_share=0.2)
     return Policy(
         _ENGINE_TRIALS,
-        least_promise=_ENGINE_PROMISE,
+        least_promise=NOTABLE_GAIN,
         sampler_optimism=0.0,
         ends_at_all_fp16=not options.target_qps,
         confirmation_share=0.2,

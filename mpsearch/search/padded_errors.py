@@ -31,7 +31,7 @@ def judging_short_texts(scorer: EmulatedScorer) -> tuple[EmulatedScorer, tuple[s
     cases = scorer.reference.cases
     if not (short := {key: replace(case, short_text=False) for key, case in cases.items() if case.short_text}):
         return scorer, ()
-    strict = scorer.with_reference(replace(scorer.reference, cases=cases | short))
+    strict = scorer.afresh(replace(scorer.reference, cases=cases | short))
     whole, used = (item.afresh().with_tf32(True) for item in (strict, scorer))
     if not (found := spoiled_by_padding(whole, used, scorer.model.all_fp32(), short, _MOSTLY**-2)):
         return strict, ()

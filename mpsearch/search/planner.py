@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpsearch.records.assignment import Assignment
-from mpsearch.records.measurement import Origin, Point, find_origin
+from mpsearch.records.measurement import Point, find_origin
 from mpsearch.records.study import Findings
 from mpsearch.search.forecast import Forecast
-from mpsearch.search.localization.noise import NoiseModel
+from mpsearch.search.localization.noise import NoiseModel, allowed_noise
 from mpsearch.search.meters import Meter
 from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import Rejections, State, Strategy
@@ -17,6 +16,7 @@ from mpsearch.search.proposals.repair import repair
 from mpsearch.search.proposals.sampler import Sampler
 from mpsearch.search.proposals.seeds import seeds
 from mpsearch.search.proposals.target import reach_target
+from mpsearch.search.setup import Setup
 from mpsearch.search.space import Space
 from mpsearch.store.trials import Candidate, Trial
 
@@ -24,19 +24,11 @@ _PLANNED: tuple[Strategy, ...] = (repair, work_back, reach_target, fill_front)
 
 
 class Planner:
-    def __init__(
-        self,
-        problem: Problem,
-        findings: Findings,
-        meter: Meter,
-        budget: range,
-        seed: int,
-        allowed_noise: float,
-        earlier: Sequence[tuple[Assignment, Origin]] = (),
-    ) -> None:
-        """`budget` holds the counts of trials that belong to this move. `earlier` holds other searches' answers."""
+    def __init__(self, setup: Setup, problem: Problem, findings: Findings, meter: Meter, budget: range) -> None:
+        """`budget` holds the counts of trials that belong to this move."""
         self._problem, self._findings, self._meter, self._policy = problem, findings, meter, meter.policy
-        self._allowed_noise, self._earlier, self._sampler = allowed_noise, earlier, Sampler(seed)
+        self._allowed_noise = allowed_noise(problem.goals, setup.inputs.options.metric)
+        self._earlier, self._sampler = setup.survey.seeds, Sampler(setup.inputs.options.seed)
         self._planned_trials = budget.start + len(budget) * (1 - meter.policy.sampler_share)
         self._space = Space(problem, findings.faults)
         self._noise = replace(NoiseModel.prior(problem.model, problem.move.target), site_noise=findings.site_noise)

@@ -14,17 +14,17 @@ import numpy as np
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import Kernels
 from mpsearch.evidence.scoring import Result, result_of
+from mpsearch.evidence.setup import Subject
 from mpsearch.mend.clamping import with_room
 from mpsearch.model.graph import Model
 from mpsearch.observe.reference import Case, Peak, Reference, Run, task_score
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FLOATS, FORMATS, FP16, Precision
-from mpsearch.records.measurement import Scores, TaskScore
-from mpsearch.records.options import Options
+from mpsearch.records.measurement import LEAST_MARGIN, Scores, TaskScore
 from mpsearch.records.signature import Outputs
 from mpsearch.records.study import Findings
 from mpsearch.search.localization.accumulators import sums_to_watch
-from mpsearch.similarity.comparer import LEAST_MARGIN, Comparer
+from mpsearch.similarity.comparer import Comparer
 from mpsearch.system.progress import Deadline
 
 _FIRST_SIZE = 2
@@ -46,17 +46,14 @@ class _Runs:
 class EmulatedScorer:
     """Emulates no assignment twice on one sample. Raises OutOfTimeError when it would run past the deadline."""
 
-    def __init__(
-        self,
-        model: Model,
-        reference: Reference,
-        comparer: Comparer,
-        kernels: Kernels,
-        options: Options,
-        deadline: Deadline,
-        on_demand: bool = False,
-    ) -> None:
+    def __init__(self, subject: Subject, kernels: Kernels, deadline: Deadline, on_demand: bool = False) -> None:
         """`on_demand` is the emulator's."""
+        model, reference, comparer, options = (
+            subject.inputs.model,
+            subject.reference,
+            subject.comparer,
+            subject.inputs.options,
+        )
         self.model, self.reference, self.comparer, self.deadline = model, reference, comparer, deadline
         self.kernels, self.headroom, self.custom_ops = kernels, options.headroom, options.custom_ops
         self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in FLOATS[1:]}
@@ -66,16 +63,8 @@ class EmulatedScorer:
         sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if sum(sizes) < _SMALL_TENSOR * len(sizes) else 1
         # Each run says whether it has TF32.
-        self.emulator = Emulator(
-            model,
-            replace(kernels, tf32=True),
-            self.custom_ops,
-            stressed,
-            (),
-            self.watched,
-            self._threads > 1,
-            on_demand,
-        )
+        gates = stressed, (), self.watched, self._threads > 1, on_demand
+        self.emulator = Emulator(model, replace(kernels, tf32=True), self.custom_ops, *gates)
         self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
 
     def with_tf32(self, tf32: bool) -> Self:
@@ -83,21 +72,10 @@ class EmulatedScorer:
         scorer.kernels = replace(self.kernels, tf32=tf32)
         return scorer
 
-    def with_reference(self, reference: Reference) -> Self:
-        """Returns a scorer for a reference that has this one's inputs, and judges them in another way."""
-        scorer = self.afresh()
-        scorer.reference = reference
-        return scorer
-
-    def afresh(self) -> Self:
-        """Returns a scorer with the same emulator, whose runs do not count towards this one's budgets."""
+    def afresh(self, reference: Reference | None = None, comparer: Comparer | None = None) -> Self:
+        """Returns a scorer with the same emulator and inputs, whose runs do not count towards this one's budgets."""
         scorer = copy.copy(self)
-        scorer._rows = {}
-        return scorer
-
-    def judged_by(self, comparer: Comparer) -> Self:
-        scorer = self.afresh()
-        scorer.comparer = comparer
+        scorer.reference, scorer.comparer, scorer._rows = reference or self.reference, comparer or self.comparer, {}
         return scorer
 
     @cached_property

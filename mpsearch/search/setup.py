@@ -77,7 +77,7 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     kernels = replace(kernels, tf32=kernels.tf32 and options.tf32 and any(n.kind is Kind.HEAVY for n in model.nodes))
     progress.stage("Emulator")
     if subject.on_cpu:
-        scorer = EmulatedScorer(model, reference, subject.comparer, kernels, options, deadline, ranges_only)
+        scorer = EmulatedScorer(subject, kernels, deadline, ranges_only)
         if not ranges_only:
             with deadline.limited(None):
                 scorer, unjudged = judging_short_texts(scorer)

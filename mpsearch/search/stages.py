@@ -171,9 +171,7 @@ class Search:
                 findings.answer, "mend" if self._counterexamples else "bisection"
             )
             self._loop.ensure(self.meters[0], answer, sys.maxsize if self._counterexamples else budget.stop)
-        planner = Planner(
-            problem, findings, self.meters[0], budget, self._options.seed, self._allowed_noise, self.setup.survey.seeds
-        )
+        planner = Planner(self.setup, problem, findings, self.meters[0], budget)
         self.worker.progress.stage("Trials", max(budget.stop - sum(trial.counts for trial in self._study.trials()), 0))
         with self._deadline.limited(1 - self._policy.confirmation_share):
             self._loop.search(planner, self.meters, budget.stop)

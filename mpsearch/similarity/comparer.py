@@ -11,7 +11,7 @@ import numpy as np
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import Array, Floats
 from mpsearch.records.manifest import OutputKind
-from mpsearch.records.measurement import Goals, OutputScore, Scores, TaskScore
+from mpsearch.records.measurement import LEAST_MARGIN, MOST_MARGIN, Goals, OutputScore, Scores, TaskScore
 from mpsearch.records.names import by_name
 from mpsearch.records.options import DEFAULT_MAX_DROP, GivenFunction, Options
 from mpsearch.records.signature import Outputs, Sample
@@ -32,9 +32,6 @@ from mpsearch.similarity.task import ACCURACY, Task, require_useful_drop
 from mpsearch.system.user_code import function_name
 
 _RELATIVE_L2 = {*AUTOMATIC, "l2"}
-LEAST_MARGIN = 1.25
-_MOST_MARGIN = 3.0
-"""The search takes the worst error so many times, by how much the errors differ between its samples."""
 _DEVIATIONS = 4.0
 """On unseen data the error may lie this many standard deviations above its mean, on a linear or a log scale."""
 Row = dict[str, Comparison]
@@ -236,7 +233,7 @@ def summarize(comparisons: Mapping[str, Comparison]) -> OutputScore:
         error = bound = float(errors @ counts / counts.sum())
     else:
         error, bound = float(errors.max()), expected_worst(errors)
-    bound = float(np.clip(bound, LEAST_MARGIN * error, _MOST_MARGIN * error))
+    bound = float(np.clip(bound, LEAST_MARGIN * error, MOST_MARGIN * error))
     worst = sorted(((key, item.similarity) for key, item in comparisons.items()), key=lambda pair: pair[1])
     return OutputScore(similarity=1 - error, similarity_bound=max(0.0, 1 - bound), worst_samples=tuple(worst[:3]))
 

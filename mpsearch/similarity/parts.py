@@ -22,7 +22,7 @@ _SMALL_BY_CHANCE = 2.0
 """Where a row's elements move together, chance makes some rows this much smaller, with the usual noise."""
 _LEAST_LEVELS = 64
 """Rounded numbers are judged as if they were at least this large, so that one level in a dark image is small."""
-_ENDLESS = 1e8
+ENDLESS = 1e8
 """A constant filler of this size stands for infinity, so its exact value does not matter."""
 STILL_ENDLESS = 1e4
 """What such a filler must still reach. Many models mask with -1e4 to begin with."""
@@ -170,7 +170,7 @@ def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: f
     """Fillers hide no other error, but they must still be fillers."""
     endless = np.isinf(want)
     for filler in kind.fillers:
-        if abs(filler.value) >= _ENDLESS and not filler.tolerance:
+        if abs(filler.value) >= ENDLESS and not filler.tolerance:
             endless |= want == filler.value
     if not (got[endless] * np.sign(want[endless]) >= max(STILL_ENDLESS, 4 * largest_result)).all():
         return 1.0

@@ -8,11 +8,12 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from mpsearch.records.formats import Array, Floats, is_float
+from mpsearch.records.measurement import USUAL_ERROR
 from mpsearch.records.signature import Outputs
 
 MOST_ROWS = 4096
 """Matching takes memory in the square of this."""
-NEAR_TIE = 0.01
+NEAR_TIE = USUAL_ERROR
 """Scores this close, relative to their size or their range, may change places."""
 _MOST_DROPPED = 0.03
 """The share of the rows that may lose their place to a runner-up."""

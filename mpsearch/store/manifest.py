@@ -201,7 +201,11 @@ class Fingerprint(Record):
         self.path_for(engine).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
-def as_manifest(given: Manifest | str | os.PathLike[str]) -> tuple[Manifest, list[Path]]:
+GivenPath = str | os.PathLike[str]
+GivenManifest = Manifest | GivenPath
+
+
+def as_manifest(given: GivenManifest) -> tuple[Manifest, list[Path]]:
     """Returns the manifest, and its file if it has one."""
     return (given, []) if isinstance(given, Manifest) else (Manifest.load(given), [Path(given)])
 

@@ -120,19 +120,17 @@ class Workers:
             stop.set()
 
 
+@dataclass
 class TrialRecorder:
-    def __init__(
-        self,
-        study: StoredStudy,
-        workers: Workers,
-        goals: Goals,
-        artifacts: Path,
-        manifest_of: Callable[[Point, list[Point]], Manifest],
-    ) -> None:
-        """`manifest_of` takes a point, and all that the study has."""
-        self._study, self._workers, self._manifest_of = study, workers, manifest_of
-        self._goals, self._artifacts = goals, artifacts
-        self._storage, self._retry = study.database.storage, study.database.retry
+    _study: StoredStudy
+    _workers: Workers
+    _goals: Goals
+    _artifacts: Path
+    _manifest_of: Callable[[Point, list[Point]], Manifest]
+    """It takes a point, and all that the study has."""
+
+    def __post_init__(self) -> None:
+        self._storage, self._retry = self._study.database.storage, self._study.database.retry
 
     def claim(self, candidate: Candidate, budget: int) -> int | None:
         number = self._workers.start(

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 
 class Progress:
@@ -42,17 +42,10 @@ class Deadline:
         if not self.remaining():
             raise OutOfTimeError
 
-    def limited(self, share: float | None) -> AbstractContextManager[None]:
-        """Gives the block that share of the time left. With None, only an interruption ends it."""
-        return self._ending_at(math.inf if share is None else time.monotonic() + share * self.remaining())
-
-    def until_timeout(self) -> AbstractContextManager[None]:
-        """Has `--timeout` end the block, inside one that it does not end too."""
-        return self._ending_at(self._timeout)
-
     @contextmanager
-    def _ending_at(self, end: float) -> Iterator[None]:
-        before, self._end = self._end, end
+    def limited(self, share: float | None) -> Iterator[None]:
+        """Gives the block that share of the time left. With None, only an interruption ends it."""
+        before, self._end = self._end, math.inf if share is None else time.monotonic() + share * self.remaining()
         try:
             yield
         finally:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
+from mpsearch.model.builder import GraphBuilder
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.kinds import Kind
 from mpsearch.model.protos import Namer, bodies, is_standard, opsets, replace_nodes
@@ -51,12 +52,13 @@ class GatedModel:
         self._activation_reads: list[int] = []
         self._constant_reads: list[int] = []
         self._tables: dict[str, str] = {}
-        self._initializers: list[TensorProto] = []
+        self._graph = GraphBuilder(name, constants := dict[str, TensorProto]())
         self.weight_reads: dict[str, tuple[str, int]] = {}
         """Each read of a large weight is an input. This gives its weight and the number of the read."""
         self.is_factor = np.zeros(len(lowering.readers), bool)
         """Marks the reads that TF32 rounds."""
         self._add_to(proto)
+        proto.graph.initializer.extend(constants.values())
 
     def switches(self, plan: Plan, saturate: bool, headroom: float, tf32: bool) -> dict[str, Array]:
         """Returns the inputs that set the gates. Each ends with a spare element, so that none is empty."""
@@ -83,7 +85,6 @@ class GatedModel:
             proto.opset_import.append(helper.make_opsetid("", 17))
         count: dict[str, Any] = {"num_outputs": len(flags)} if opsets(proto)[""] >= 18 else {}
         replace_nodes(graph, [helper.make_node("Split", [self._inputs[FLAGS]], flags, **count), *nodes])
-        graph.initializer.extend(self._initializers)
         graph.input.append(declare(self._inputs[FLAGS], TensorProto.BOOL, [len(flags)]))
         graph.input.append(declare(self._inputs[ROWS], TensorProto.INT64, [len(self._constant_reads) + 1]))
         graph.input.extend(declare(self._inputs[key], TensorProto.FLOAT, []) for key in (HEADROOM, TF32))
@@ -137,42 +138,26 @@ class GatedModel:
             rows = [values := self._model.constants[name]]
             for precision in self._precisions:
                 rows += [self._model.constant_in(name, precision, item).astype(np.float32) for item in (False, True)]
-            self._tables[name] = self._name(f"{name}.table")
-            self._initializers.append(
-                numpy_helper.from_array(np.stack([*rows, round_to_tf32(values)]), self._tables[name])
-            )
-        index, row = self._name(f"{result}.index"), self._name(f"{result}.row")
-        self._initializers.append(numpy_helper.from_array(np.array(len(self._constant_reads), np.int64), index))
+            self._tables[name] = self._graph.constant(np.stack([*rows, round_to_tf32(values)]))
+        row = (graph := self._graph.inner()).op(
+            "Gather", self._inputs[ROWS], np.array(len(self._constant_reads), np.int64)
+        )
         self._constant_reads.append(read)
-        return [
-            helper.make_node("Gather", [self._inputs[ROWS], index], [row]),
-            helper.make_node("Gather", [self._tables[name], row], [result]),
-        ]
+        return [*graph.proto.node, helper.make_node("Gather", [self._tables[name], row], [result])]
 
     def _gate(self, name: str, result: str, precision: Precision, stressed: bool, factor: bool) -> onnx.NodeProto:
         """The gate is an If, because on large tensors that is six times as fast as a Where."""
 
-        def branch(title: str, steps: Sequence[tuple[str, int | None]]) -> onnx.GraphProto:
-            graph, current = onnx.GraphProto(name=title), name
-            for op_type, to in steps:
-                reads = [current, self._inputs[HEADROOM]] if op_type in ("Mul", "Div") else [current]
-                current = self._name(f"{result}.{title}{len(graph.node)}")
-                step = graph.node.add(op_type=op_type, input=reads, output=[current])
-                if to:
-                    step.attribute.add(name="to", i=to, type=onnx.AttributeProto.INT)
-            graph.output.add(name=current).type.tensor_type.elem_type = TensorProto.FLOAT
-            return graph
+        def narrow(graph: GraphBuilder) -> str:
+            values = graph.op("Mul", name, self._inputs[HEADROOM]) if stressed else name
+            values = graph.op("Cast", graph.op("Cast", values, to=FORMATS[precision].onnx_type), to=TensorProto.FLOAT)
+            return graph.op("Div", values, self._inputs[HEADROOM]) if stressed else values
 
-        steps: list[tuple[str, int | None]] = [("Cast", FORMATS[precision].onnx_type), ("Cast", TensorProto.FLOAT)]
-        narrow = branch("narrow", [("Mul", None), *steps, ("Div", None)] if stressed else steps)
+        def full(graph: GraphBuilder) -> str:
+            if not factor:
+                return graph.op("Identity", name)
+            return graph.op("Sub", scaled := graph.op("Mul", name, self._inputs[TF32]), graph.op("Sub", scaled, name))
+
         self._flags.append(flag := self._name(f"{result}.flag"))
-        full = branch("full", [("Identity", None)])
-        if factor:
-            scaled, rest = self._name.numbered(), self._name.numbered()
-            steps_to_tf32 = [
-                helper.make_node("Mul", [name, self._inputs[TF32]], [scaled]),
-                helper.make_node("Sub", [scaled, name], [rest]),
-                helper.make_node("Sub", [scaled, rest], full.node[0].output),
-            ]
-            replace_nodes(full, steps_to_tf32)
-        return helper.make_node("If", [flag], [result], then_branch=narrow, else_branch=full)
+        branches = self._graph.branch("narrow", narrow), self._graph.branch("full", full)
+        return helper.make_node("If", [flag], [result], then_branch=branches[0], else_branch=branches[1])

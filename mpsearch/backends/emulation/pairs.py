@@ -1,11 +1,12 @@
 """Adds a gate for each Q/DQ pair to the emulator's graph. The product behind it is exact, as an integer one is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
+from mpsearch.model.builder import GraphBuilder
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import Namer, opsets, replace_nodes
 from mpsearch.records.formats import FORMATS, FP32, INT8, Array, Mask, Precision
@@ -28,6 +29,7 @@ class PairGates:
     def __init__(self, proto: onnx.ModelProto, pairs: Sequence[Pair], name: Namer) -> None:
         """`proto` already has its other operand gates, and reads each weight of `pairs` from an input of its own."""
         self._graph, self._name, self._opset = proto.graph, name, opsets(proto)[""]
+        self._constants: dict[str, TensorProto] = {}
         self._flags, self._scales = name("emulator.pairs"), name("emulator.scales")
         self._numbers: dict[tuple[int, int, Precision], int] = {}
         self.weight_inputs: dict[tuple[int, int], str] = {}
@@ -47,6 +49,7 @@ class PairGates:
                     reader.input[pair.slot] = nodes[-1].output[0]
             nodes.append(reader)
         replace_nodes(self._graph, nodes)
+        self._graph.initializer.extend(self._constants.values())
         for key, kind in ((self._flags, TensorProto.BOOL), (self._scales, TensorProto.FLOAT)):
             self._graph.input.append(helper.make_tensor_value_info(key, kind, [len(self._numbers)]))
         if _RUNTIME_DOMAIN not in opsets(proto):
@@ -61,49 +64,26 @@ class PairGates:
                 flags[number], scales[number] = True, pair.scale / min(pair.recorded.spread, headroom)
         return {self._flags: flags, self._scales: scales} if self._numbers or self.weight_inputs else {}
 
-    def _constant(self, values: object, dtype: type = np.float32) -> str:
-        self._graph.initializer.append(numpy_helper.from_array(np.array(values, dtype), name := self._name.numbered()))
-        return name
-
-    def _gate(self, pair: Pair, source: str) -> Iterator[onnx.NodeProto]:
-        index = self._constant(len(self._numbers), np.int64)
+    def _gate(self, pair: Pair, source: str) -> Sequence[onnx.NodeProto]:
+        graph, index = GraphBuilder(self._name, self._constants), np.array(len(self._numbers), np.int64)
         self._numbers[pair.node.position, pair.slot, pair.precision] = len(self._numbers)
-        branches = {}
-        for title, steps in (
-            ("then_branch", self._steps(pair, source, index)),
-            ("else_branch", [helper.make_node("Identity", [source], [self._name.numbered()])]),
-        ):
-            result = helper.make_tensor_value_info(steps[-1].output[0], TensorProto.FLOAT, None)
-            branches[title] = helper.make_graph(steps, title, [], [result])
-        yield helper.make_node("Gather", [self._flags, index], [flag := self._name.numbered()])
-        yield helper.make_node("If", [flag], [self._name.numbered()], **branches)
+        paired = graph.branch("paired", lambda inner: self._paired(inner, pair, source, index))
+        plain = graph.branch("plain", lambda inner: inner.op("Identity", source))
+        graph.op("If", graph.op("Gather", self._flags, index), then_branch=paired, else_branch=plain)
+        return graph.proto.node
 
-    def _steps(self, pair: Pair, source: str, index: str) -> list[onnx.NodeProto]:
-        steps: list[onnx.NodeProto] = []
-
-        def step(op_type: str, *reads: str, domain: str | None = None) -> str:
-            steps.append(helper.make_node(op_type, reads, [self._name.numbered()], domain=domain))
-            return str(steps[-1].output[0])
-
+    def _paired(self, graph: GraphBuilder, pair: Pair, source: str, index: Array) -> str:
         def clip(name: str, least: float, most: float) -> str:
-            if self._opset >= 11:
-                return step("Clip", name, self._constant(least), self._constant(most))
-            result = step("Clip", name)
-            steps[-1].attribute.extend([helper.make_attribute("min", least), helper.make_attribute("max", most)])
-            return result
+            return op("Clip", name, least, most) if self._opset >= 11 else op("Clip", name, min=least, max=most)
 
-        scale = step("Gather", self._scales, index)
-        if pair.smoothing:
-            source = step("Mul", source, self._constant(pair.factors))
+        scale = (op := graph.op)("Gather", self._scales, index)
+        source = op("Mul", source, np.asarray(pair.factors, np.float32)) if pair.smoothing else source
         if pair.precision is INT8:
-            zero = self._constant(0, np.int8)
-            codes = step("QuantizeLinear", source, scale, zero, domain=_RUNTIME_DOMAIN)
-            step("DequantizeLinear", codes, scale, zero, domain=_RUNTIME_DOMAIN)
-            return steps
+            codes = op("QuantizeLinear", source, scale, zero := np.zeros((), np.int8), domain=_RUNTIME_DOMAIN)
+            return op("DequantizeLinear", codes, scale, zero, domain=_RUNTIME_DOMAIN)
         # Adding a much larger number pushes out the bits that FP8 lacks, at any opset and faster than a Cast.
         largest, limits = FORMATS[pair.precision].largest, FORMATS[pair.precision].limits
-        values = clip(step("Div", source, scale), -largest, largest)
-        size = clip(step("Abs", values), 1.5 * float(limits.smallest_normal), largest)
-        large = step("Mul", size, self._constant(2.0 ** (FORMATS[FP32].limits.nmant - limits.nmant)))
-        step("Mul", step("Sub", step("Add", values, large), large), scale)
-        return steps
+        values = clip(op("Div", source, scale), -largest, largest)
+        size = clip(op("Abs", values), 1.5 * float(limits.smallest_normal), largest)
+        large = op("Mul", size, 2.0 ** (FORMATS[FP32].limits.nmant - limits.nmant))
+        return op("Mul", op("Sub", op("Add", values, large), large), scale)

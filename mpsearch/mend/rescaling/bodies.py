@@ -14,8 +14,9 @@ from mpsearch.model.builder import GraphBuilder
 from mpsearch.model.graph import Model
 from mpsearch.model.protos import Namer, bodies, is_standard, opsets
 from mpsearch.records.signature import Sample
+from mpsearch.similarity.parts import ENDLESS
 
-FILLER = -1e8
+FILLER = -ENDLESS
 """A value below this may be a mask's filler."""
 _FIGURES = 5
 """A flag for having run, and the four of `spans.statistics`."""

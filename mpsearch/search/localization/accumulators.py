@@ -14,8 +14,7 @@ from mpsearch.records.formats import FORMATS, FP16, Mask
 from mpsearch.records.reasons import Cause, Reason
 from mpsearch.records.study import Widening
 from mpsearch.search.problem import Problem
-
-_ENDLESS = 1e9
+from mpsearch.similarity.parts import ENDLESS
 
 
 def sums_to_watch(model: Model, reference: Reference, headroom: float) -> Mask:
@@ -40,7 +39,7 @@ def sum_bound(model: Model, node: Node, reference: Reference) -> float:
         terms = math.prod(shape) / (math.prod(shapes[node.writes[0]]) or 1)
         terms = max(shape, default=1) if node.op_type in ("CumSum", "LpNormalization") else terms
         terms = math.prod(node.attribute("kernel_shape", [terms]))
-        return float(min(largest(node.reads[0]), _ENDLESS) ** min(total.power, 8) * terms)
+        return float(min(largest(node.reads[0]), ENDLESS) ** min(total.power, 8) * terms)
     weight = model.constants.get(node.reads[1])
     if weight is not None and not total.can_widen:
         others = tuple(axis for axis in range(weight.ndim) if axis != (node.op_type != "Conv"))

@@ -12,13 +12,12 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mpsearch.cost.prices import MoveCost
 from mpsearch.records.formats import Floats, Mask
+from mpsearch.records.measurement import LEAST_MARGIN, TIE
 from mpsearch.search.problem import Problem
 from mpsearch.search.screen import Screen, hardest_samples
-from mpsearch.similarity.comparer import LEAST_MARGIN
 from mpsearch.system.progress import Progress
 
 _AIMED_LOAD = 0.98
-_LEAST_GAIN = 0.003
 _MOST_RAISES = 6
 _MOST_LONG_SHOTS = 6
 """It ends when this many sets in a row were expected to fail, and did. A later one would pass only by luck."""
@@ -51,9 +50,7 @@ class Knapsack:
         for step in range(most_steps):
             loads = np.array([row * self._factors[key] for key, row in self._rows.items()])
             guesses = (_fastest_within(cost, self._nodes, loads / budget / 1.1**n, tried) for n in range(_MOST_RAISES))
-            faster = (
-                (n, x) for n, x in enumerate(guesses) if x is not None and cost.total(x) < best * (1 - _LEAST_GAIN)
-            )
+            faster = ((n, x) for n, x in enumerate(guesses) if x is not None and cost.total(x) < best * (1 - TIE))
             if long_shots == _MOST_LONG_SHOTS or (guess := next(faster, None)) is None:
                 return
             raises, moved = guess

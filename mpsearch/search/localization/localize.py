@@ -16,6 +16,7 @@ from mpsearch.observe.reference import inner_tensors
 from mpsearch.records.assignment import Move
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import FP16, Mask
+from mpsearch.records.measurement import AMPLE_LOAD, TIE
 from mpsearch.records.reasons import Cause
 from mpsearch.records.study import Fault, Findings, by_reason
 from mpsearch.search.localization.accumulators import fewest_wide, overflow_reasons, widenings
@@ -29,10 +30,6 @@ from mpsearch.search.screen import Screen
 from mpsearch.search.tradeoff import cheapest, make_ladder
 from mpsearch.system.progress import OutOfTimeError, Progress
 
-_LEAST_GAIN = 0.005
-"""A step that promises less than this share of the whole gain is not worth an experiment."""
-_AMPLE_LOAD = 0.5
-"""Of the many sets that bisection tries, one that uses more of the allowed error may have passed by luck."""
 _FEWEST_CONDITIONS = 2
 _NEGLIGIBLE_NOISE = 0.1
 """Accumulators that add under this share of the answer's noise are narrowed even so."""
@@ -192,7 +189,7 @@ class Localizer:
                 move = given.widening(wide).move
                 self._progress.advance()
                 load = given.goals.load(self._screen.score(move.apply(best)))
-                if load > 1 or load <= _AMPLE_LOAD or not (wide & ~overflowing).any():
+                if load > 1 or load <= AMPLE_LOAD or not (wide & ~overflowing).any():
                     return load <= 1
                 return self._noise_of_narrowing(move) <= negligible
 
@@ -239,7 +236,7 @@ class Localizer:
     def _find_fastest(self, allowed: Mask) -> None:
         """Climbs the ladder, correcting the noise model at each step; then bisects what is still FP32."""
         problem, cost, fastest = self._problem, self._problem.cost, self._trimmed(allowed)
-        worthwhile = _LEAST_GAIN * (cost.total(problem.forced) - cost.total(fastest))
+        worthwhile = TIE * (cost.total(problem.forced) - cost.total(fastest))
         rounds, returns, halvings = self._budget(50, 5, 5, 12), self._budget(50, 5, 6, 12), self._budget(25, 4, 4, 32)
         self._progress.stage("Fastest that passes", rounds + returns + halvings + 1)
         for _ in range(rounds):

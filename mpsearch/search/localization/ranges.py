@@ -13,6 +13,7 @@ import numpy as np
 
 from mpsearch.model.groups import label_components
 from mpsearch.records.formats import FORMATS, Mask
+from mpsearch.records.measurement import AMPLE_LOAD
 from mpsearch.records.reasons import Cause
 from mpsearch.records.study import Fault
 from mpsearch.search.problem import Problem
@@ -20,7 +21,6 @@ from mpsearch.search.screen import Screen
 from mpsearch.system.progress import Progress
 
 _HARMLESS_NOISE = 1e-5
-_HARMLESS_LOAD = 0.5
 _GROSS_NOISE = 0.25
 """Rounding alone does not give an error of a half."""
 _BY_CHANCE = 4.0
@@ -100,7 +100,7 @@ class RangeSuspects:
 
         def harmless_on(samples: Sequence[str]) -> bool:
             scores = scorer.on(assignment, samples, scorer.headroom, tf32=False)
-            if scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= _HARMLESS_LOAD:
+            if scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= AMPLE_LOAD:
                 return True
             return scores.noise < _GROSS_NOISE and scores.noise <= _BY_CHANCE * self._noise_of_inputs(freed, samples)
 

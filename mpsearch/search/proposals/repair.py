@@ -7,13 +7,12 @@ import numpy as np
 from mpsearch.model.bisection import next_steps
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import Mask
+from mpsearch.records.measurement import NOTABLE_GAIN
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import State
 from mpsearch.store.trials import Candidate
 
-_LEAST_GAIN = 0.01
-"""A step must promise this share of the whole gain."""
 _CORRECTED_TRIES = 3
 
 
@@ -40,7 +39,7 @@ def _steps(problem: Problem, answer: Assignment, forecast: Forecast) -> Iterator
         return
     target = min(targets, key=lambda point: cost.total(moved(point.assignment)))
     whole = moved(target.assignment)
-    if (least := _LEAST_GAIN * (cost.total(problem.forced) - cost.total(whole))) <= 0:
+    if (least := NOTABLE_GAIN * (cost.total(problem.forced) - cost.total(whole))) <= 0:
         return
     passed = [problem.forced, *(moved(point.assignment) for point in points if point.qualifies(problem.goals))]
     if sum(point.origin == "engine-bisection" for point in points) < _CORRECTED_TRIES and not forecast.is_gross(target):
