@@ -34,7 +34,13 @@ def test_the_public_api():
     ]
     assert mpsearch.__all__ == names and all(getattr(mpsearch, name).__doc__ for name in names)
     assert list(inspect.signature(mpsearch.optimize).parameters) == ["model", "options", "settings"]
-    assert list(inspect.signature(mpsearch.apply).parameters) == ["manifest", "model", "output", "allow_new_weights"]
+    assert list(inspect.signature(mpsearch.apply).parameters) == [
+        "manifest",
+        "model",
+        "output",
+        "allow_new_weights",
+        "allow_failed",
+    ]
 
 
 def test_the_docs_name_every_flag_and_their_commands_and_links_exist():

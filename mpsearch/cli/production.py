@@ -63,7 +63,8 @@ def build(
 
 
 @takes(
-    "data backend devices plugins custom_ops metric output_metric labels task feed_back steps max_drop max_failure_rate",
+    """data backend devices plugins custom_ops metric output_metric labels task feed_back steps max_drop
+    max_failure_rate""",
     min_similarity="The floor. Default: the manifest's, or that of another --metric.",
 )
 def verify(

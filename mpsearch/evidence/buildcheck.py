@@ -11,13 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpsearch.backends.isolation.parent import (
-    Child,
-    ChildKilledError,
-    ChildSpec,
-    ChildTimeoutError,
-    once_more_if_killed,
-)
+from mpsearch.backends.isolation import parent
 from mpsearch.backends.isolation.runtime import MODEL_FILE, RTX_RUNTIME, RuntimeSettings
 from mpsearch.model.bisection import descend
 from mpsearch.model.graph import Model
@@ -48,7 +42,7 @@ class BuildCheck:
     description: Description
     folder: Path
     """The files that are tried go here."""
-    child: Child | None
+    child: parent.Child | None
     """None if nothing is built."""
     progress: Progress
     skipped: BuildOutcome
@@ -74,8 +68,8 @@ class BuildCheck:
 
         def build(folder: Path) -> str | None:
             try:
-                once_more_if_killed(lambda: child.request("runtime", "build", folder))
-            except (ChildTimeoutError, ChildKilledError):
+                parent.once_more_if_killed(lambda: child.request("runtime", "build", folder))
+            except (parent.ChildTimeoutError, parent.ChildKilledError):
                 raise
             except CandidateError as error:
                 return str(error)
@@ -148,8 +142,8 @@ def open_build_check(
     else:
         require_same(description.build, options, "plugins")
         settings = RuntimeSettings(description.build, plugins=options.plugins)
-        spec = ChildSpec(RTX_RUNTIME, settings, options.devices[0], options.trial_timeout)
-        with closing(Child(spec, deadline)) as child:
+        spec = parent.ChildSpec(RTX_RUNTIME, settings, options.devices[0], options.trial_timeout)
+        with closing(parent.Child(spec, deadline)) as child:
             yield BuildCheck(model, description, folder, child, progress, BuildOutcome())
         return
     yield BuildCheck(model, description, folder, None, progress, skipped)

@@ -8,14 +8,13 @@ next one has inputs that no look has read.
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.data.pool import Pool
 from mpsearch.evidence.bounds import USUAL_RATE, inputs_needed, rate_bound, risk_of
 from mpsearch.evidence.copies import LEAST_COPIES, are_enough, rolled_copies
-from mpsearch.evidence.counting import keys_among, unseen_rows
-from mpsearch.evidence.readings import Reader, Reading, open_drops, scores_of
+from mpsearch.evidence.readings import Reader, Reading, keys_among, open_drops, scores_of
 from mpsearch.evidence.setup import Subject
 from mpsearch.observe.blindness import shows_nothing
 from mpsearch.observe.observation import open_observer
@@ -23,7 +22,6 @@ from mpsearch.observe.reference import Case, Run, fp32_must_run
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.evidence import Evidence, Look
 from mpsearch.records.measurement import Scores
-from mpsearch.records.signature import Outputs, Sample
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
 
 _MOST_COUNTEREXAMPLES = 3
@@ -50,28 +48,18 @@ class Claim:
 
 def check(subject: Subject, run: Run | None, claim: Claim, deadline: Deadline, progress: Progress) -> Look:
     """With no `run`, the point is the reference. Raises ChildLostError if the engine's process dies."""
-    inputs = subject.inputs
     with ExitStack() as stack:
-        opened = cache(
-            lambda: stack.enter_context(open_observer(inputs.model, inputs.platform, inputs.settings, False))
-        )
-
-        def fp32(sample: Sample) -> Outputs:
-            return opened().run(sample)
-
-        return _Check(
-            subject, Reader(subject.reference, subject.comparer, run or fp32), fp32, claim, deadline, progress
-        ).look()
+        return _Check(subject, run, claim, deadline, progress, stack).look()
 
 
 @dataclass
 class _Check:
     subject: Subject
-    reader: Reader
-    fp32: Run
+    run: Run | None
     claim: Claim
     deadline: Deadline
     progress: Progress
+    stack: ExitStack
     data: list[Reading] = field(default_factory=list)
     """Of the samples of --data and of the stress cases."""
     validation: list[Reading] = field(default_factory=list)
@@ -83,18 +71,17 @@ class _Check:
         self.goals, self.risk = self.subject.comparer.goals, risk_of(self.claim.look)
         self.rate = self.goals.max_failure_rate or 0
         self.needed = inputs_needed(self.rate or USUAL_RATE, self.risk)
-        self.outside = {key for pool in (samples.data, samples.validation) for key in self.subject.inputs.outside(pool)}
-        real = [key for key in samples.data.ids if samples.identity.source == "real"]
-        self.unseen = [
-            unseen_rows(
-                (pool[key] for key in ids if key not in self.outside),
-                self.subject.reference.batch,
-                self.reader.by_row,
-                known,
-            )
-            for pool, ids in ((samples.data, real), (samples.validation, samples.validation.ids))
-        ]
+        self.reader = Reader(self.subject.reference, self.subject.comparer, self.run or self.fp32)
+        self.outside = self.subject.inputs.outside(samples.data) | self.subject.inputs.outside(samples.validation)
+        pools = samples.data if samples.identity.source == "real" else Pool(), samples.validation
+        usable = ((pool[key] for key in pool.ids if key not in self.outside) for pool in pools)
+        self.unseen = [self.reader.unseen_rows(found, known) for found in usable]
         self.total = sum(len(rows) for found in self.unseen for rows in found.values())
+
+    @cached_property
+    def fp32(self) -> Run:
+        inputs = self.subject.inputs
+        return self.stack.enter_context(open_observer(inputs.model, inputs.platform, inputs.settings, False)).run
 
     def look(self) -> Look:
         samples, reference, (unseen, validating) = self.subject.inputs.samples, self.subject.reference, self.unseen

@@ -1,17 +1,33 @@
-"""What a candidate gave on a set of cases, and what follows from that."""
+"""Which inputs count as evidence, and what a candidate gives on each."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from mpsearch.data.pool import digest
 from mpsearch.evidence.bounds import drop_bound
+from mpsearch.observe.batches import Batch
 from mpsearch.observe.reference import Case, Reference, Run, task_score
 from mpsearch.records.measurement import Scores, error_ratio
-from mpsearch.records.signature import Outputs
+from mpsearch.records.signature import CaseInput, Outputs
 from mpsearch.similarity.comparer import Comparer, Row
 from mpsearch.similarity.metrics import AUTOMATIC, BROKEN
+
+
+def keys_of(given: CaseInput, batch: Batch) -> list[int]:
+    """Returns the key of each independent row of a sample, or else its own. A row alone in a batch keeps its key."""
+    rows = range(batch.size_of(given.sample))
+    return [
+        int(text[:8], 16)
+        for text in [digest(batch.rows_of(given.sample, np.array([row]))) for row in rows] or [given.id]
+    ]
+
+
+def keys_among(samples: Iterable[CaseInput], batch: Batch) -> frozenset[int]:
+    """The samples' own keys are among them, for a later job that finds no rows."""
+    return frozenset(key for given in samples for key in (*keys_of(given, Batch()), *keys_of(given, batch)))
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,20 @@ class Reader:
     def __post_init__(self) -> None:
         rowwise = (name in self.reference.batch.outputs and m in AUTOMATIC for name, m in self.comparer.metrics.items())
         self.by_row = all(rowwise) and not self.reference.feedback
+
+    def unseen_rows(self, samples: Iterable[CaseInput], known: set[int]) -> dict[str, list[int]]:
+        """Returns the rows that count, by sample. Their keys then join `known`.
+
+        Unless the metrics score `by_row`, a sample is one input, and counts only if all of its rows are new.
+        """
+        found = {}
+        for given in samples:
+            (own,), keys = keys_of(given, Batch()), keys_of(given, self.reference.batch)
+            rows = list({key: row for row, key in enumerate(keys) if key not in known}.values())
+            if rows and own not in known and (self.by_row or known.isdisjoint(keys)):
+                found[given.id] = rows if self.by_row else [0]
+            known.update([own, *keys])
+        return found
 
     def read(self, case: Case, unseen_rows: Sequence[int] = ()) -> Reading:
         """Raises CandidateError if the candidate does not run."""

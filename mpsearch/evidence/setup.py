@@ -91,7 +91,8 @@ def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) 
     )
     platform = select_platform(asked, manifest.environment if manifest else None)
     model = runnable_part(model, platform.environment.backend, asked.custom_ops)
-    return _inputs(model, samples, platform, with_libraries(build, asked), with_listed_pins(model, asked), given)
+    inputs = _inputs(model, samples, platform, with_libraries(build, asked), with_listed_pins(model, asked))
+    return replace(inputs, given=given)
 
 
 def recorded_inputs(model: Model, options: Options, build: BuildSettings, platform: Platform) -> Inputs:
@@ -100,18 +101,11 @@ def recorded_inputs(model: Model, options: Options, build: BuildSettings, platfo
     return _inputs(model, samples, platform, build, options)
 
 
-def _inputs(
-    model: Model,
-    samples: Samples,
-    platform: Platform,
-    build: BuildSettings,
-    asked: Options,
-    given: GivenRanges | None = None,
-) -> Inputs:
+def _inputs(model: Model, samples: Samples, platform: Platform, build: BuildSettings, asked: Options) -> Inputs:
     options = with_state_names(with_output_names(asked, model.compared), model)
     comparer = Comparer(model.compared, options).tolerating(len(samples.seen))
     settings = RuntimeSettings(build, options.custom_ops, options.plugins)
-    return Inputs(model, samples, comparer, platform, settings, options, given)
+    return Inputs(model, samples, comparer, platform, settings, options)
 
 
 def _is_pooled(model: Model, options: Options) -> bool:

@@ -23,7 +23,8 @@ from mpsearch.records.errors import InputError, is_url
 from mpsearch.records.evidence import Checks, Look
 from mpsearch.records.options import Options, make_options, only
 from mpsearch.records.study import Description, Request
-from mpsearch.report.publish import Remarks, Result, SearchResult, publish
+from mpsearch.report.page import Remarks
+from mpsearch.report.publish import Result, SearchResult, publish
 from mpsearch.rewrite.exponents import replay
 from mpsearch.search.standings import Standings
 from mpsearch.search.winner import Examiner, settle

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mpsearch.data.sources import paths_among
 from mpsearch.evidence.buildcheck import open_build_check
-from mpsearch.evidence.counting import keys_among
+from mpsearch.evidence.readings import keys_among
 from mpsearch.evidence.setup import Inputs, Subject
 from mpsearch.jobs.identity import describe, identify_study, marks_of
 from mpsearch.model.layers import identify
@@ -20,7 +20,8 @@ from mpsearch.records.manifest import Scale
 from mpsearch.records.measurement import Point, find_origin
 from mpsearch.records.options import Options
 from mpsearch.records.study import Request, Rescaling
-from mpsearch.report.publish import Remarks, SearchResult, publish
+from mpsearch.report.page import Remarks
+from mpsearch.report.publish import SearchResult, publish
 from mpsearch.report.results import manifest_of, reasons_of
 from mpsearch.report.verdict import TIMED_OUT
 from mpsearch.search import advice

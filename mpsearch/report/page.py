@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
@@ -11,41 +11,46 @@ from plotly.offline import get_plotlyjs
 
 from mpsearch.model.graph import Model
 from mpsearch.records.formats import Mask, label, quantized_among
-from mpsearch.records.measurement import Choice, Scores
 from mpsearch.records.reasons import Reason
 from mpsearch.records.study import Profile
 from mpsearch.report.charts import COLOURS, front_chart, precision_chart, range_chart
 from mpsearch.report.clusters import LEFT_IN_FP32, NEEDS_FP32, find_clusters, layer_statuses
+from mpsearch.report.results import validation_of
 from mpsearch.report.tables import furthest_first, trial_rows
 from mpsearch.report.verdict import goals_in_words, metric_of
-from mpsearch.search.standings import Standings
+from mpsearch.search.winner import Winner
 from mpsearch.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
-class Conclusion:
-    """What the report says of the chosen point, beside its manifest."""
+class Remarks:
+    """What a command adds to what the study knows of its winner."""
 
-    verdict: str
-    missed: Sequence[str]
-    why_chosen: str
-    reasons: Mapping[int, Reason]
-    metrics: Mapping[str, Mapping[str, float]]
-    validation: Scores | None
     select: Sequence[str]
-    """The words of the command that exports another trial, but for its number."""
+    """The command that exports from the study again."""
+    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """The similarity on the search's samples, by output and metric."""
+    notes: Sequence[str] = ()
+    """Further sentences for the verdict, which no manifest keeps."""
+    warnings: Sequence[str] = ()
+    missed: Sequence[str] = ()
 
 
-def render_report(standings: Standings, choice: Choice, manifest: Manifest, conclusion: Conclusion) -> str:
+def render_report(
+    winner: Winner, manifest: Manifest, reasons: Mapping[int, Reason], remarks: Remarks, verdict: str, why_chosen: str
+) -> str:
+    standings, choice = winner.standings, winner.choice
     model, points, request, study = standings.model, standings.points, standings.request, standings.study.description
-    goals, statuses = request.goals, layer_statuses(model, choice.point.assignment, conclusion.reasons)
+    goals, statuses = request.goals, layer_statuses(model, choice.point.assignment, reasons)
     present = {statuses[node.position] for node in model.nodes if node.is_layer}
     listed, profile = {point.trial for point in choice.front}, study.profile
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("mpsearch.report", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     return pages.get_template("report.html").render(
-        **vars(conclusion) | {"select": shlex.join(conclusion.select)},
+        **vars(remarks) | {"select": shlex.join([*remarks.select, "--trial"]), "verdict": verdict},
+        why_chosen=why_chosen,
+        validation=validation_of(winner),
         manifest=manifest,
         goals=goals_in_words(goals, manifest),
         formats=label(*manifest.result.format_shares),
@@ -57,7 +62,7 @@ def render_report(standings: Standings, choice: Choice, manifest: Manifest, conc
         },
         front=trial_rows(choice.front, choice, goals, study),
         other_trials=trial_rows((point for point in points if point.trial not in listed), choice, goals, study),
-        clusters=find_clusters(model, statuses, conclusion.reasons),
+        clusters=find_clusters(model, statuses, reasons),
         rescaled=furthest_first(manifest.exponents),
         scores=choice.point.measurement.scores.outputs,
         floors={name: (floor, metric_of(manifest, name)) for name, floor in goals.floors.items()},

@@ -2,8 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -11,8 +10,8 @@ import pandas as pd
 from mpsearch.backends.isolation.runtime import ENGINE_FILE, LAYERS_FILE
 from mpsearch.report.engine_layers import about_engine
 from mpsearch.report.layer_reasons import Pattern, find_patterns
-from mpsearch.report.page import Conclusion, render_report
-from mpsearch.report.results import manifest_of, missed_goals, reasons_of, validation_of, verdict_of
+from mpsearch.report.page import Remarks, render_report
+from mpsearch.report.results import manifest_of, missed_goals, reasons_of, verdict_of
 from mpsearch.report.tables import front_row, to_csv, trial_rows
 from mpsearch.report.verdict import goals_in_words, why_chosen
 from mpsearch.search.winner import Winner
@@ -54,20 +53,6 @@ class Interrupted(KeyboardInterrupt):
         self.result = result
 
 
-@dataclass(frozen=True)
-class Remarks:
-    """What a command adds to what the study knows of its winner."""
-
-    select: Sequence[str]
-    """The command that exports from the study again."""
-    metrics: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """The similarity on the search's samples, by output and metric."""
-    notes: Sequence[str] = ()
-    """Further sentences for the verdict, which no manifest keeps."""
-    warnings: Sequence[str] = ()
-    missed: Sequence[str] = ()
-
-
 def publish(winner: Winner, remarks: Remarks, source: OutputFolder, target: OutputFolder) -> SearchResult:
     """Writes the results into `target`. If that is `source`, the study's own folder, the study keeps the checks."""
     results, choice, study = winner.standings, winner.choice, winner.standings.study
@@ -82,9 +67,8 @@ def publish(winner: Winner, remarks: Remarks, source: OutputFolder, target: Outp
         log.warning(sentence)
     missed = (*missed_goals(winner), *remarks.missed)
     front = [front_row(point, choice, goals, study.description) for point in choice.front]
-    why, select = why_chosen(choice, results.choose(), goals), [*remarks.select, "--trial"]
-    conclusion = Conclusion(verdict, missed, why, reasons, remarks.metrics, validation_of(winner), select)
-    report = render_report(results, choice, manifest, conclusion)
+    why = why_chosen(choice, results.choose(), goals)
+    report = render_report(winner, manifest, reasons, replace(remarks, missed=missed), verdict, why)
     if results.checks != study.checks() and (target is source or winner.look.validation):
         study.save(results.checks)
     with target.publishing() as staging:

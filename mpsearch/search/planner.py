@@ -18,7 +18,7 @@ from mpsearch.search.proposals.seeds import seeds
 from mpsearch.search.proposals.target import reach_target
 from mpsearch.search.setup import Setup
 from mpsearch.search.space import Space
-from mpsearch.store.trials import Candidate, Trial
+from mpsearch.store.study import Candidate, Trial
 
 _PLANNED: tuple[Strategy, ...] = (repair, work_back, reach_target, fill_front)
 

@@ -16,7 +16,7 @@ from mpsearch.records.measurement import Origin
 from mpsearch.records.study import Fault
 from mpsearch.search.problem import Problem
 from mpsearch.search.tradeoff import Rung
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate
 
 _AS_PLANNED = "as planned"
 _MOST_OP_TYPES = 24

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 
 from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.evidence.setup import Inputs, Subject, observe
-from mpsearch.mend.calibration.run import run_calibration
 from mpsearch.mend.calibration.scales import Calibrator
-from mpsearch.mend.calibration.sources import require_same_at_raised_opset, scales_for
+from mpsearch.mend.calibration.sources import require_same_at_raised_opset, run_calibration, scales_for
 from mpsearch.mend.clamping import clamp_with_room
 from mpsearch.model.graph import Model
 from mpsearch.model.layer_precisions import listed_assignment, read_layer_precisions

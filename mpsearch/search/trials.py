@@ -13,7 +13,7 @@ from mpsearch.search.choice import with_checks
 from mpsearch.search.meters import Meter, measure_one
 from mpsearch.search.planner import Planner
 from mpsearch.search.setup import Setup
-from mpsearch.store.trials import Candidate, barred
+from mpsearch.store.study import Candidate, barred
 from mpsearch.store.workers import Worker
 from mpsearch.system.progress import OutOfTimeError
 

@@ -5,12 +5,15 @@ is kept as both, and a study is known by the identity in its description, whatev
 """
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.exceptions import DuplicatedStudyError
 from optuna.trial import FrozenTrial, TrialState
 from pydantic import BaseModel
@@ -19,17 +22,51 @@ from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.evidence import Checks
 from mpsearch.records.formats import FP16, Precision
-from mpsearch.records.measurement import Confirmations, Goals, Measurement, Point
+from mpsearch.records.measurement import Confirmations, Goals, Measurement, Origin, Point
 from mpsearch.records.study import STUDY_FORMAT_VERSION, Description, Findings, Published, Request
 from mpsearch.store.database import Database
 from mpsearch.store.migrations import read_checks
-from mpsearch.store.trials import Status, Trial
 
 METRIC_NAMES = "study:metric_names"
 """What `Study.set_metric_names` writes, which would also print a warning."""
 _PREFIX = "mpsearch:"
 _WINNER = re.compile(r"\*\*The winner is trial \d+\.\*\*")
 R = TypeVar("R", bound=BaseModel)
+
+
+Status = Literal["running", "measured", "failed", "lost", "dropped"]
+"""`failed` did not build or run. `lost` died with its worker. `dropped` was given up, and counts for nothing."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    assignment: Assignment
+    origin: Origin
+    eligible: bool
+    parameters: Mapping[str, Any]
+    distributions: Mapping[str, BaseDistribution]
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    status: Status
+    origin: Any
+    """An `Origin`, or the name of a job that one worker does for all."""
+    assignment: Assignment | None
+    point: Point | None
+    parameters: Mapping[str, Any]
+
+    @property
+    def counts(self) -> bool:
+        """Whether it uses up budget, and bars its assignment from another trial."""
+        return self.assignment is not None and self.status in ("running", "measured", "failed")
+
+
+def barred(trials: Sequence[Trial]) -> set[Assignment | None]:
+    """What gets no new trial: all that counts, and what died with two workers, unless it is the FP32 baseline."""
+    deaths = Counter(trial.assignment for trial in trials if trial.status == "lost" and trial.origin != "fp32")
+    return {trial.assignment for trial in trials if trial.counts or deaths[trial.assignment] > 1}
 
 
 def find_studies(database: Database) -> dict[str, Description]:

@@ -24,8 +24,7 @@ from mpsearch.records.formats import quantized_among
 from mpsearch.records.measurement import Goals, Point
 from mpsearch.store.folder import MANIFEST
 from mpsearch.store.manifest import Manifest
-from mpsearch.store.study import StoredStudy, constraints_of
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate, StoredStudy, constraints_of
 from mpsearch.system.files import writing
 from mpsearch.system.progress import Deadline, Progress
 

@@ -75,8 +75,10 @@ def test_each_npy_of_a_folder_is_a_sample_and_what_is_skipped_is_named(caplog):
             np.save(f"{folder}/{name}.npy", np.full((1, 3 + (name == "long"), 4), number, "f"))
     np.save("one/labels.npy", np.arange(3))
     Path("one/tensor.pb").touch()
-    assert [sample["x"].max() for sample in read_samples(["one"], [x])] == [3, 0, 1, 2]
-    assert [(item["x"].max(), item["x_mask"].max()) for item in read_samples(["two"], [x, mask])] == [(0, 1), (2, 3)]
+    assert [sample["x"].max() for _, sample in read_samples(["one"], [x], mpsearch.Options())] == [3, 0, 1, 2]
+    assert [
+        (item["x"].max(), item["x_mask"].max()) for _, item in read_samples(["two"], [x, mask], mpsearch.Options())
+    ] == [(0, 1), (2, 3)]
     assert "in one: labels.npy, tensor.pb." in caplog.text and "in two: x_2.npy." in caplog.text
 
 

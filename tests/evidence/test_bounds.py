@@ -7,7 +7,7 @@ import pytest
 
 from mpsearch.evidence.bounds import drop_bound, inputs_needed, rate_bound, risk_of
 from mpsearch.evidence.check import Claim, check
-from mpsearch.evidence.counting import keys_among
+from mpsearch.evidence.readings import keys_among
 from mpsearch.evidence.setup import load_inputs, observe_recorded
 from mpsearch.records.options import Options
 from mpsearch.system.progress import Deadline, Progress

@@ -18,7 +18,7 @@ def test_case(case, name, built, tmp_path):
     onnx.checker.check_model(mixed, full_check=True)
     assert worst_error(given.model, mixed, given.folder / "heldout") <= 0.01
     assert outcome.fp16_mac_share >= given.expect["min_fp16_macs"] - 0.02
-    assert (outcome.all_fp16.similarity < 0.99) is given.expect["all_fp16_fails"]
+    assert ((outcome.all_fp16.similarity or 0) < 0.99) is given.expect["all_fp16_fails"]
     assert all(layer.reason for layer in result.manifest.layers if layer.precision == "fp32")
     applied = mpsearch.apply(result.folder / "manifest.json", given.model, tmp_path / "applied.onnx")
     assert applied.read_bytes() == mixed.read_bytes()

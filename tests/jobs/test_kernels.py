@@ -98,4 +98,4 @@ def test_tf32_goes_only_where_the_floor_needs_that(cli):
     assert mpsearch.optimize(path, data="data", **SHARE).manifest == loose
     assert mpsearch.optimize(path, data="data", tf32=True, **SHARE | strict | {"out": "asked"}).missed
     turing = mpsearch.optimize(path, data="data", gpu="T4", **SHARE | strict | {"out": "turing"})
-    assert "TF32" not in turing.verdict and turing.manifest.result.fp32.similarity == 1
+    assert "TF32 is off" not in turing.verdict and turing.manifest.result.fp32.similarity == 1

@@ -210,7 +210,8 @@ def test_a_study_with_scales_opens_selects_and_resumes(cli):
     assert "An earlier release scored them" in cli("optimize", "--config", "stored/study.toml", "--out", "out").stderr
     assert "Resuming" in cli("optimize", "--config", "stored/study.toml", "--out", "out").stderr
     resumed, stored = (mpsearch.Manifest.load(Path(folder, "manifest.json")) for folder in ("out", "stored"))
-    assert resumed.scales == stored.scales and any(item.smoothing for item in stored.scales)
+    assert [item.scale for item in resumed.scales] == [item.scale for item in stored.scales]
+    assert any(item.smoothing for item in stored.scales)
 
 
 def test_a_version_1_study_opens_selects_and_resumes(cli):
@@ -219,7 +220,9 @@ def test_a_version_1_study_opens_selects_and_resumes(cli):
     shutil.copy(V1 / "study.db", "out")
     assert "An earlier release made this study" in cli("select", "out", "--model", "v1/model.onnx").stdout
     selected, stored = (mpsearch.Manifest.load(folder / "manifest.json") for folder in (Path("out"), V1))
-    assert selected.model_dump(exclude=(added := {"result": {"format_shares"}})) == stored.model_dump(exclude=added)
+    assert selected.model_dump(exclude=(added := {"result": {"format_shares", "checked_sha256"}})) == stored.model_dump(
+        exclude=added
+    )
     before = optuna.load_study(study_name=None, storage=(storage := "sqlite:///out/study.db"))
     trials, front = before.trials, pd.read_csv("out/pareto.csv")
     resumed = cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out")

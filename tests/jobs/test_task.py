@@ -118,10 +118,13 @@ def test_one_score_stands_for_two_classes(last, shape, cli):
     assert "0.01 (1%) is allowed" in said
 
 
-def test_few_labels_get_a_warning():
-    model = classifier(0)
-    data = [{"x": normal(10, 16), "label": np.eye(4)[(normal(10, 16) @ normal(16, 4)).argmax(1)]}]
-    assert "10 labels are too few" in mpsearch.optimize(model, **SETTINGS | {"data": data}, labels="label").verdict
+@pytest.mark.parametrize(("rows", "status"), [(10, "unproven"), (200, "passed")])
+def test_a_task_passes_only_on_enough_unseen_labels(rows, status):
+    inputs = (normal(rows, 16, seed=seed) for seed in range(20))
+    data = [{"x": x, "label": np.eye(4)[(x @ normal(16, 4)).argmax(1)]} for x in inputs]
+    result = mpsearch.optimize(classifier(0), **SETTINGS | {"data": data}, labels="label")
+    assert (result.manifest.result.status, result.manifest.result.evidence.unseen) == (status, 10 * rows)
+    assert ("the task's figure may still fall by 0.03" in result.verdict) == (status == "unproven")
 
 
 def test_the_jackknife_finds_the_standard_error_of_a_mean():
@@ -138,7 +141,7 @@ def test_labels_are_split_with_their_inputs(shape):
     Path("data").mkdir()
     np.save("data/x.npy", x)
     np.save("data/label.npy", x[..., 0])
-    samples = read_samples(["data"], specs, mpsearch.Options(labels="label"))
+    samples = dict(read_samples(["data"], specs, mpsearch.Options(labels="label"))).values()
     assert len(samples) == 6 and all(np.array_equal(extras_of(item)["label"], item["x"][:, 0]) for item in samples)
 
 

@@ -193,7 +193,7 @@ def test_a_learned_stop_inside_a_loop_is_held_and_a_pin_overrules_that():
         [after] y = Exp(z) }"""
     data, weights = [{"x": normal(4, seed=seed)} for seed in range(3)], {"w": np.eye(4, dtype="f") / 2}
     held = kept(search(text, data, weights))
-    assert set(held) == {"loop", "step", "size", "test"} and "cannot be measured" in held["step"]
+    assert set(held) == {"loop", "step", "size", "test"} and "cannot be tried" in held["step"]
     assert "step" not in kept(search(text, data, weights, fp16="step"))
 
 
@@ -202,7 +202,10 @@ def test_a_learned_stop_inside_a_loop_is_held_and_a_pin_overrules_that():
     [
         ([np.zeros((3, 4))] * 2, "Every sample is all zero, constant or empty"),
         ([np.zeros((0, 4))], "Every sample is all zero, constant or empty"),
-        ([normal(3, 4), np.zeros((3, 4))], "1 of 2 samples are all zero, constant or empty, and test little: 1."),
+        (
+            [normal(3, 4), np.zeros((3, 4))],
+            "1 of 2 samples are all zero, constant or empty, and test little: sample 1.",
+        ),
         ([-abs(normal(3, 4))], "The output 'y' is all zero or empty on every sample"),
     ],
 )

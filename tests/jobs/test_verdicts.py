@@ -62,11 +62,7 @@ def test_a_failed_validation_is_a_missed_goal_and_is_remembered(case, cli):
     assert first["verdict"].startswith("Do not ship this") and "On --validate-data" in first["missed"][0]
     again = json.loads(cli("select", "out", "--json", status=3).stdout)
     assert again["result"]["validation_similarity"] == first["result"]["validation_similarity"] < 0.99
-    assert "Trial 0 was not run on the validation samples" in cli("select", "out", "--trial=0").stdout
-    assert (
-        json.loads(cli("select", "out", "--trial=0", *quiet, "--json").stdout)["result"]["validation_similarity"]
-        > 0.999
-    )
+    assert json.loads(cli("select", "out", "--trial=0", "--json").stdout)["result"]["validation_similarity"] > 0.999
     cli("optimize", *arguments, "--out=other")
     cli("select", "other", *quiet, status=3)
 
@@ -110,7 +106,7 @@ def test_selecting_a_beaten_trial_keeps_the_whole_front(searched, cli):
 def test_a_stricter_floor_names_what_the_margin_excludes_and_blames_no_engine(searched, cli):
     fastest = searched.front.iloc[0]
     output = cli("select", "out", "--min-similarity", fastest["similarity"] - 1e-6).stdout
-    assert re.search(rf"as not safe on others: trials? {fastest['trial']}\b", output)
+    assert re.search(rf"as not safe: trials? {fastest['trial']}\b.* too near the floor", output)
     assert {reason.partition(":")[0] for reason in reasons()} >= {"accuracy", "overflow"}
     assert not any("engine" in reason or "goals are met" in reason for reason in reasons())
     cli("select", "out", "--trial=0")

@@ -119,7 +119,7 @@ def test_a_large_result_is_no_filler():
 
 
 def test_an_output_that_is_all_but_zero_is_judged_against_its_usual_size():
-    arrays = [normal(4, 64) * gain for gain in (1e-7, 0.1, 1, 1, 1)]
+    arrays = [normal(4, 64) * gain for gain in (1e-7, 0.1, 1, -1, 1.001)]
     judge = passing_through(arrays)
     assert judge(put(np.s_[:], 0), index=0) == pytest.approx(1 - 1e-7)
     assert judge(put(np.s_[:], 0.2), index=0) == pytest.approx(0.8, abs=0.01)

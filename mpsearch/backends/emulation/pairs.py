@@ -70,7 +70,7 @@ class PairGates:
         paired = graph.branch("paired", lambda inner: self._paired(inner, pair, source, index))
         plain = graph.branch("plain", lambda inner: inner.op("Identity", source))
         graph.op("If", graph.op("Gather", self._flags, index), then_branch=paired, else_branch=plain)
-        return graph.proto.node
+        return list(graph.proto.node)
 
     def _paired(self, graph: GraphBuilder, pair: Pair, source: str, index: Array) -> str:
         def clip(name: str, least: float, most: float) -> str:

@@ -14,15 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from mpsearch.backends.isolation import runtime
 from mpsearch.backends.isolation.parent import Child, ChildKilledError, ChildSpec, once_more_if_killed
-from mpsearch.backends.isolation.runtime import (
-    ENGINE_FILE,
-    LAYERS_FILE,
-    MODEL_FILE,
-    Latencies,
-    Placement,
-    RuntimeSettings,
-)
 from mpsearch.backends.timing import Timer, confirm_sustained, time_interleaved
 from mpsearch.cost.cards import Card
 from mpsearch.cost.kernels import KERNELS, TF32_CAPABILITY, Kernels
@@ -50,7 +43,7 @@ class MeasuredEngine:
         """The generation of the child that has it loaded."""
         self._bound: tuple[int, Sample] | None = None
         """The generation and the sample that `latencies` would time."""
-        self.placement: Placement = self._ask("placement")
+        self.placement: runtime.Placement = self._ask("placement")
 
     @property
     def layers(self) -> str | None:
@@ -69,11 +62,11 @@ class MeasuredEngine:
         return confirm_sustained(self.timer(sample), timing) if self._throttles else timing
 
     def timer(self, sample: Sample) -> Timer:
-        def latencies(calls: int) -> Latencies:
+        def latencies(calls: int) -> runtime.Latencies:
             if not self._bound or self._bound[0] != self._child.generation or self._bound[1] is not sample:
                 self._request("bind", self._typed(sample, np.float16))
                 self._bound = self._child.generation, sample
-            timed: Latencies = self._request("latencies", calls)
+            timed: runtime.Latencies = self._request("latencies", calls)
             return timed
 
         return lambda calls: once_more_if_killed(partial(latencies, calls))
@@ -110,10 +103,10 @@ class EngineBackend:
         suffix = "-" + hashlib.sha256(repr(marks).encode()).hexdigest()[:8] if marks else ""
         folder = self._folder / (assignment.key + suffix)
         try:
-            if not (folder / ENGINE_FILE).exists():
+            if not (folder / runtime.ENGINE_FILE).exists():
                 with writing(self._folder):
                     folder.mkdir(parents=True, exist_ok=True)
-                    write_mixed(self._model, assignment, folder / MODEL_FILE, marks=marks, comparable=True)
+                    write_mixed(self._model, assignment, folder / runtime.MODEL_FILE, marks=marks, comparable=True)
                 once_more_if_killed(partial(self._child.request, "runtime", "build", folder))
             engine = MeasuredEngine(self._child, folder, self._throttles, self._model.fp16_io)
         except BaseException:
@@ -121,7 +114,7 @@ class EngineBackend:
             raise
         self._report_fallbacks(engine.placement)
         if engine.layers:
-            write_atomically(folder / LAYERS_FILE, engine.layers)
+            write_atomically(folder / runtime.LAYERS_FILE, engine.layers)
         return engine
 
     def for_model(self, model: Model) -> "EngineBackend":
@@ -147,7 +140,7 @@ class EngineBackend:
         data = reachable(filter(model.is_float, reachable(inputs, users)), users)
         return {node.name for node in model.nodes if node.kind is not Kind.VIEW and not data.isdisjoint(node.reads)}
 
-    def _report_fallbacks(self, placement: Placement) -> None:
+    def _report_fallbacks(self, placement: runtime.Placement) -> None:
         costly = [
             name
             for name, op_type in placement.on_cpu.items()
@@ -172,7 +165,7 @@ class EnginePlatform:
         )
 
     def backends(
-        self, model: Model, settings: RuntimeSettings, folder: Path, deadline: Deadline
+        self, model: Model, settings: runtime.RuntimeSettings, folder: Path, deadline: Deadline
     ) -> list[EngineBackend]:
         children = (Child(replace(spec, settings=settings), deadline) for spec in self.devices)
         return [EngineBackend(model, child, folder, not self.environment.software_adapter) for child in children]
@@ -187,7 +180,7 @@ def _fallback_warning(nodes: Sequence[str]) -> str:
 
 def _drop_model(folder: Path) -> None:
     """The ONNX file can be written again at any time; only an engine file is worth its space."""
-    for path in folder.glob(MODEL_FILE + "*"):
+    for path in folder.glob(runtime.MODEL_FILE + "*"):
         path.unlink()
     if folder.exists() and not any(folder.iterdir()):
         folder.rmdir()

@@ -10,18 +10,8 @@ import onnx
 from onnx import TensorProto as T
 from onnx import helper
 
+from mpsearch.model import protos
 from mpsearch.model.graph import Model, Node
-from mpsearch.model.protos import (
-    Namer,
-    all_graphs,
-    all_nodes,
-    all_values,
-    bodies,
-    find_schema,
-    formals,
-    opsets,
-    replace_nodes,
-)
 
 NO_KERNEL = re.compile("NOT_IMPLEMENTED|Failed to find kernel")
 UNREGISTERED = re.compile("is not a registered function/op|No Op registered")
@@ -45,8 +35,8 @@ def complaints(model: Model, nodes: Sequence[Node], complaint: Open) -> Iterator
 
 def retype_missing(model: Model, proto: onnx.ModelProto, complaint: Open) -> bool:
     """Puts Casts around each such node of `proto`, a copy of the model's. Tells whether there was any."""
-    present = {node.name for node in all_nodes(proto.graph.node)}
-    plain = [node for node in model.nodes if node.name in present and not bodies(node.proto)]
+    present = {node.name for node in protos.all_nodes(proto.graph.node)}
+    plain = [node for node in model.nodes if node.name in present and not protos.bodies(node.proto)]
     found: dict[tuple[str, Types], Types | None] = {}
     plans: dict[str, Types] = {}
     for node, text in complaints(model, plain, complaint):
@@ -56,9 +46,9 @@ def retype_missing(model: Model, proto: onnx.ModelProto, complaint: Open) -> boo
                 found[key] = next(working, None)
             if types := found[key]:
                 plans[node.name] = types
-    fresh = Namer(all_values(proto.graph))
-    for graph in reversed(list(all_graphs(proto.graph))) if plans else ():
-        replace_nodes(graph, [item for node in graph.node for item in _retyped(model, node, plans, fresh)])
+    fresh = protos.Namer(protos.all_values(proto.graph))
+    for graph in reversed(list(protos.all_graphs(proto.graph))) if plans else ():
+        protos.replace_nodes(graph, [item for node in graph.node for item in _retyped(model, node, plans, fresh)])
     return bool(plans)
 
 
@@ -79,10 +69,13 @@ def _alone(model: Model, node: Node, types: Types) -> onnx.ModelProto:
 
 def _other_types(model: Model, node: Node) -> Iterator[Types]:
     """Yields the node's types with one of them replaced, wherever its schema allows that."""
-    if (schema := find_schema(node.proto, opsets(model.proto))) is None:
+    if (schema := protos.find_schema(node.proto, protos.opsets(model.proto))) is None:
         return
     own = _types(model, node)
-    declared = [*formals(schema.inputs, len(node.proto.input)), *formals(schema.outputs, len(node.proto.output))]
+    declared = [
+        *protos.formals(schema.inputs, len(node.proto.input)),
+        *protos.formals(schema.outputs, len(node.proto.output)),
+    ]
     for old in dict.fromkeys(filter(None, own)):
         for new in _FOR_FLOATS if old in (T.DOUBLE, T.FLOAT, T.FLOAT16, T.BFLOAT16) else _FOR_INTEGERS:
             allows = [f"tensor({T.DataType.Name(new).lower()})" in formal.types for formal in declared]
@@ -92,7 +85,9 @@ def _other_types(model: Model, node: Node) -> Iterator[Types]:
                 yield other
 
 
-def _retyped(model: Model, proto: onnx.NodeProto, plans: Mapping[str, Types], fresh: Namer) -> list[onnx.NodeProto]:
+def _retyped(
+    model: Model, proto: onnx.NodeProto, plans: Mapping[str, Types], fresh: protos.Namer
+) -> list[onnx.NodeProto]:
     before, after, count = [], [], len(proto.input)
     own = _types(model, model.by_name[proto.name]) if proto.name in plans else ()
     for slot, (old, new) in enumerate(zip(own, plans.get(proto.name, ()), strict=True)):

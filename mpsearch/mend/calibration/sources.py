@@ -1,6 +1,10 @@
 """Where the 8-bit scales of a search come from: its samples, a calibration cache, or the model's own pairs."""
 
+import itertools
 import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 
 from mpsearch.backends.onnxruntime.cpu import CpuSession, fed_weights
 from mpsearch.data.calibration_cache import read_cache
@@ -8,12 +12,17 @@ from mpsearch.mend.calibration.scales import Calibrator, GivenRanges
 from mpsearch.model.graph import Model
 from mpsearch.model.own_pairs import without_pairs
 from mpsearch.model.placement import calibrated_reads, scale_families
-from mpsearch.observe.reference import Reference, is_same
+from mpsearch.observe.reference import Case, Reference, Run, fp32_must_run, is_same
 from mpsearch.records.errors import CandidateError, InputError, some
 from mpsearch.records.formats import FORMATS, FP16, FP32, INT8, quantized_among
 from mpsearch.records.manifest import Scale
 from mpsearch.records.options import Options
+from mpsearch.records.signature import CaseInput, Outputs
 from mpsearch.rewrite.opset import opset_for, with_opset
+from mpsearch.system.progress import Progress
+
+_PADDED_SAMPLES = 4
+"""So many samples are also padded in other ways, since the model must take such inputs too."""
 
 log = logging.getLogger(__name__)
 
@@ -69,3 +78,21 @@ def require_same_at_raised_opset(model: Model, reference: Reference, options: Op
             f"8-bit layers need opset {opset}. {model.path} was raised to it, but {problem}. "
             f"Export it at opset {opset} or later."
         )
+
+
+def run_calibration(
+    run: Run, samples: Iterable[CaseInput], calibrator: Calibrator, reference: Reference, progress: Progress
+) -> None:
+    def observe(calls: Iterator[int], _: Case, tensors: Outputs) -> None:
+        """A fed-back state is seen at calls 1, 2, 4 and so on, and at the last of its steps."""
+        if (count := next(calls)).bit_count() == 1 or (reference.feedback and count == reference.feedback.steps):
+            calibrator.observe(tensors)
+
+    for count, given in enumerate(samples):
+        padded = reference.padding.variants(given.sample) if count < _PADDED_SAMPLES and not reference.feedback else ()
+        for item in (item for item in padded if item.kind == "padding"):
+            with suppress(CandidateError):
+                calibrator.observe({**item.sample, **run(item.sample)}, derived=True)
+        with fp32_must_run(given.name):
+            reference.case_of(given, run, partial(observe, itertools.count(1)))
+        progress.advance()

@@ -13,7 +13,7 @@ from mpsearch.search.localization.noise import Attempt
 from mpsearch.search.meters import Meter
 from mpsearch.search.problem import Problem
 from mpsearch.search.space import Space
-from mpsearch.store.trials import Candidate, Trial, barred
+from mpsearch.store.study import Candidate, Trial, barred
 
 _MOST_REJECTIONS = 6
 """After this many planned candidates fail the screen in a row, the forecast is too far off to plan with."""

@@ -9,7 +9,7 @@ from mpsearch.records.formats import Mask
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import State
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate
 
 _MOST_TRIED = 16
 _MOST_NEIGHBOUR_GROUPS = 48

@@ -6,7 +6,7 @@ from mpsearch.records.measurement import NOTABLE_GAIN
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.localization.near_misses import retreats
 from mpsearch.search.proposals import State
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate
 
 
 def work_back(state: State, forecast: Forecast) -> Iterator[Candidate]:

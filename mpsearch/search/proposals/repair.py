@@ -11,7 +11,7 @@ from mpsearch.records.measurement import NOTABLE_GAIN
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.problem import Problem
 from mpsearch.search.proposals import State
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate
 
 _CORRECTED_TRIES = 3
 

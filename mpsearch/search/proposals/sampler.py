@@ -6,7 +6,7 @@ import optuna
 
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.proposals import State
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate
 
 
 class Sampler:

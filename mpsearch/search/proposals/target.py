@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.proposals import State
-from mpsearch.store.trials import Candidate
+from mpsearch.store.study import Candidate
 
 
 def reach_target(state: State, forecast: Forecast) -> Iterator[Candidate]:
