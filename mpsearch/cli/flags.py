@@ -1,7 +1,7 @@
 """The flags of the commands. Each is named as its field of `Options` is, which holds the default."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -95,16 +95,14 @@ def takes(names: str = " ".join(_FLAGS), **texts: str) -> Callable[[Callable[...
     """Gives a command the flags of these names, and those that have `texts` of their own. It gets them as keywords."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        *parameters, _ = inspect.signature(command).parameters.values()
+        *parameters, _ = signature(command).parameters.values()
         for name in (name for name in _FLAGS if name in names.split() or name in texts):
             (kind, panel, metavar, text), word = _FLAGS[name], name.replace("_", "-")
             spelling = f"--{word}" + f"/--no-{word}" * (name in ("tf32", "build_check"))
             annotation = Annotated[kind | None, flag(panel, texts.get(name, text), metavar, spelling)]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            )
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
             command.__annotations__[name] = annotation
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         return command
 
     return decorate

@@ -22,9 +22,7 @@ def optimize(model: flags.OptionalModelFile = None, as_json: flags.Json = False,
 
 @takes("backend gpu build_check")
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the model and the results.", metavar="DIR")] = Path(
-        "studies/demo"
-    ),
+    out: Annotated[Path, flag(OUTPUT, "The folder for the model and the results.", "DIR")] = Path("studies/demo"),
     as_json: flags.Json = False,
     **given: Any,
 ) -> None:

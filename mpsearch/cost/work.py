@@ -115,6 +115,5 @@ def _evident_trips(model: Model, owner: Node, shapes: Mapping[str, Shape]) -> fl
 def emulated_seconds(model: Model, work: Work, size: float = 1.0) -> float:
     """Returns about how long two cores take to emulate one call, whose inputs have `size` times the values."""
     weights = sum(array.size for array in model.constants.values())
-    return float(
-        cpu_seconds(work.multiply_adds, work.activations) * size + weights * 4e-10 + 2e-5 * work.calls.sum() + 1e-3
-    )
+    overhead = weights * 4e-10 + 2e-5 * work.calls.sum() + 1e-3
+    return float(cpu_seconds(work.multiply_adds, work.activations) * size + overhead)

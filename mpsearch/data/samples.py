@@ -155,15 +155,10 @@ def load_samples(
             check_size(shapes[spec.name], spec.dtype.itemsize, f"The input '{spec.name}'")
         drawn = random_samples(specs, shapes, ranges, options.seed)
         data = Pool((f"sample {number}", sample) for number, sample in enumerate(drawn))
-        log.warning(
-            "No --data: using %d random samples (%s). Real data is needed to trust the result.",
-            len(drawn),
-            show_shapes(shapes),
-        )
-    validation, (search, calibrating) = (
-        Pool(read_samples(options.validate_data, specs, options)),
-        split(data, pooled, calibrates),
-    )
+        count, at = len(drawn), show_shapes(shapes)
+        log.warning("No --data: using %d random samples (%s). Real data is needed to trust the result.", count, at)
+    validation = Pool(read_samples(options.validate_data, specs, options))
+    search, calibrating = split(data, pooled, calibrates)
     every = [outline for _, outline in data.outlines]
     # With 8 bits, the study's name has the median of those samples that an earlier release scored on.
     scored = set(data.ids[: len(data.entries) // 2] if options.labels or options.task else (item.id for item in search))

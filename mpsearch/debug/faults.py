@@ -212,12 +212,9 @@ def find_faults(
     progress.stage("Locating")
     for _ in range(_MOST_ROUNDS):
         floors, cases = comparator.comparer.goals.floors, comparator.reference.cases
-        worst = min(
-            scores.outputs or floors, key=lambda n: scores.outputs[n].similarity - floors[n] if scores.outputs else 0
-        )
-        case = cases[
-            scores.failed_on or next(iter(cases)) if scores.failure else scores.outputs[worst].worst_samples[0][0]
-        ]
+        worst = min(floors, key=lambda name: 0 if scores.failure else scores.outputs[name].similarity - floors[name])
+        key = scores.failed_on if scores.failure else scores.outputs[worst].worst_samples[0][0]
+        case = cases[key or next(iter(cases))]
         locator = Locator(comparator, assignment, case.sample)
         if (located := locator.locate(linear)) is None and (row := comparator.worst_row(assignment, case, worst)):
             located = (locator := Locator(comparator, assignment, row)).locate(linear)

@@ -35,9 +35,8 @@ def rolled_copy(reference: Reference, key: str) -> CaseInput | None:
 
 def _copies(reference: Reference, case: Case, rng: np.random.Generator, only: int = 0) -> Iterator[CaseInput]:
     # A state is the model's own work, and its axes may be in any order.
-    states = {
-        name for item in reference.samples[:LEAST_COPIES] for name in likely_states(item.sample, item.outputs).values()
-    }
+    first = reference.samples[:LEAST_COPIES]
+    states = {name for item in first for name in likely_states(item.sample, item.outputs).values()}
     for amount, sample in reference.padding.shifted(case.sample, rng, states, only):
         label = f"with the values of {case.label} shifted by {amount}"
         yield CaseInput(label, "counterexample", annotated(sample, extras_of(case.sample)), id=f"{case.id}+{amount}")

@@ -87,9 +87,8 @@ class Corners:
     def _try(
         self, reference: Reference, base: Sample, shapes: Shapes, flag: str, run: Run, seconds: float = 0.0
     ) -> Reference:
-        variant = CaseInput(
-            f"at the shapes {brief_shapes(shapes)}", "corner", self._stretched(base, shapes), seconds=seconds
-        )
+        label = f"at the shapes {brief_shapes(shapes)}"
+        variant = CaseInput(label, "corner", self._stretched(base, shapes), seconds=seconds)
         try:
             return reference.with_case(variant, run, self.comparer)
         except CandidateError as error:

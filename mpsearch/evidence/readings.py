@@ -18,11 +18,8 @@ from mpsearch.similarity.metrics import AUTOMATIC, BROKEN
 
 def keys_of(given: CaseInput, batch: Batch) -> list[int]:
     """Returns the key of each independent row of a sample, or else its own. A row alone in a batch keeps its key."""
-    rows = range(batch.size_of(given.sample))
-    return [
-        int(text[:8], 16)
-        for text in [digest(batch.rows_of(given.sample, np.array([row]))) for row in rows] or [given.id]
-    ]
+    digests = [digest(batch.rows_of(given.sample, np.array([row]))) for row in range(batch.size_of(given.sample))]
+    return [int(text[:8], 16) for text in digests or [given.id]]
 
 
 def keys_among(samples: Iterable[CaseInput], batch: Batch) -> frozenset[int]:
@@ -121,9 +118,8 @@ def open_drops(readings: Sequence[Reading], comparer: Comparer, risk: float) -> 
     if scores and (found := scores.task) and comparer.task and goals.max_drop is not None:
         groups = len(comparer.task.fp32_figures[tuple(item.id for item in readings)]) - 1
         answers = math.inf if comparer.task.is_users else groups
-        bounds.append(
-            ("the task's figure", drop_bound(found.drop, found.drop_error, groups, answers, risk), goals.max_drop)
-        )
+        bound = drop_bound(found.drop, found.drop_error, groups, answers, risk)
+        bounds.append(("the task's figure", bound, goals.max_drop))
     for name in (name for name, floor in goals.floors.items() if floor):
         if shares := [item.row[name] for item in readings if item.row[name].pooled]:
             errors, weights = np.array([(1 - item.similarity, item.pooled) for item in shares]).T

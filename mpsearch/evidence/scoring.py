@@ -1,6 +1,7 @@
 """Scores a candidate on the cases of the reference, on any engine."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterable
 
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.observe.reference import Case, Reference, Run, task_score
@@ -9,7 +10,7 @@ from mpsearch.records.measurement import Scores
 from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs
 from mpsearch.similarity.comparer import Comparer, Row, summarize
-from mpsearch.similarity.metrics import AUTOMATIC, DEFAULT_FLOORS, compare
+from mpsearch.similarity.metrics import AUTOMATIC, DEFAULT_FLOORS, Comparison, compare
 
 Result = Row | Scores
 """The comparison on one case, or the scores of a candidate that does not run on it."""
@@ -19,11 +20,9 @@ def result_of(
     run: Run | None, reference: Reference, comparer: Comparer, case: Case, kept: dict[str, Outputs]
 ) -> Result:
     """Outputs that a task needs go into `kept`. With no `run`, the candidate is the reference itself."""
+    same = case.outputs
     try:
-        actual = case.outputs
-        row, actual = (
-            reference.judge(comparer, case, run) if run else (reference.compare(comparer, case, actual), actual)
-        )
+        row, actual = reference.judge(comparer, case, run) if run else (reference.compare(comparer, case, same), same)
     except ChildLostError:
         raise
     except CandidateError as error:
@@ -43,30 +42,25 @@ def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Colle
     return comparer.scores(rows, reference.stress, task_score(comparer, reference.samples, kept))
 
 
-def why_unusable(fp32: Run, reference: Reference, comparer: Comparer, case: Case) -> str | None:
-    """Says why a stress case tells nothing about precision here. A wrong result at a declared shape still counts."""
-    try:
-        row, _ = reference.judge(comparer, case, fp32)
-    except CandidateError as error:
-        return f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
-    if case.kind in ("corner", "steady", "counterexample") or comparer.goals.passes(comparer.scores({case.id: row})):
-        return None
-    return "even the FP32 engine differs from the reference on it"
+def unusable_cases(fp32: Run, reference: Reference, comparer: Comparer, cases: Iterable[Case]) -> dict[str, str]:
+    """Says by label why stress cases tell nothing about precision here. A wrong result at a declared shape counts."""
+    causes = {}
+    for case in cases:
+        try:
+            scores = comparer.scores({case.id: reference.judge(comparer, case, fp32)[0]})
+            if not (case.kind in ("corner", "steady", "counterexample") or comparer.goals.passes(scores)):
+                causes[case.label] = "even the FP32 engine differs from the reference on it"
+        except CandidateError as error:
+            causes[case.label] = f"the FP32 engine fails on it: {str(error).removesuffix('.')}"
+    return causes
 
 
 def all_metrics(run: Run, reference: Reference, comparer: Comparer, options: Options) -> dict[str, dict[str, float]]:
     """Returns the similarity on the samples by output, and by each built-in metric."""
-    metrics, rows = [metric for metric in DEFAULT_FLOORS if metric not in AUTOMATIC], {}
+    metrics = [metric for metric in DEFAULT_FLOORS if metric not in AUTOMATIC]
+    found = {name: {metric: dict[str, Comparison]() for metric in metrics} for name in comparer.metrics}
     for case in reference.samples:
         actual = reference.judge(comparer, case, run)[1]
-        rows[case.id] = {
-            (name, metric): compare(metric, case.outputs[name], actual[name], options)
-            for name in comparer.metrics
-            for metric in metrics
-        }
-    return {
-        name: {
-            metric: summarize({key: row[name, metric] for key, row in rows.items()}).similarity for metric in metrics
-        }
-        for name in comparer.metrics
-    }
+        for name, metric in itertools.product(found, metrics):
+            found[name][metric][case.id] = compare(metric, case.outputs[name], actual[name], options)
+    return {name: {metric: summarize(found[name][metric]).similarity for metric in metrics} for name in found}

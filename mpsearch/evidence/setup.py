@@ -68,9 +68,7 @@ class Inputs:
 
 def load_inputs(model: Model, asked: Options, manifest: Manifest | None = None) -> Inputs:
     """The shapes and the card of a `manifest` count where the options give none."""
-    quantizes = (
-        bool(quantized_among(asked.precisions)) and not model.scales and (manifest is None or bool(asked.from_manifest))
-    )
+    quantizes = bool(quantized_among(asked.precisions) and not model.scales and (asked.from_manifest or not manifest))
     model, given, replaces_pairs = given_ranges(model, asked) if quantizes else (model, None, False)
     recorded, model = manifest.build if manifest else None, with_fp16_io(model, asked.fp16_io)
     specs = input_specs(model)
@@ -112,11 +110,8 @@ def _is_pooled(model: Model, options: Options) -> bool:
     """Tells whether a goal is a figure over all samples: a task, or the share of labels that stay the same."""
     types = (model.dtypes.get(name, 0) for name in model.outputs if name not in options.ignore_output)
     has_labels = any(code > 0 and not is_float(helper.tensor_dtype_to_np_dtype(code)) for code in types)
-    return (
-        has_labels
-        or bool(options.labels or options.task)
-        or "top1" in (options.metric, *options.output_metric.values())
-    )
+    metrics = options.metric, *options.output_metric.values()
+    return bool(has_labels or options.labels or options.task or "top1" in metrics)
 
 
 @dataclass(frozen=True)
@@ -175,11 +170,9 @@ def observe(
     feedback = feedback_of(model, options, profiles)
     reference = make_reference(model, observer.run, samples.seen, progress, seeing, feedback)
     require_judgeable(reference.samples, comparer)
-    if ids := samples.validation.ids[: None if comparer.task else SEEN]:
+    if first := [samples.validation[key] for key in samples.validation.ids[: None if comparer.task else SEEN]]:
         # A mistake in these samples or in their labels is reported before the long work.
-        validation = make_reference(
-            model, observer.run, [samples.validation[key] for key in ids], progress, feedback=feedback
-        )
+        validation = make_reference(model, observer.run, first, progress, feedback=feedback)
         require_judgeable(validation.samples, comparer, validates=True)
     warnings = [*coverage_warnings(reference, comparer.metrics), *caveats(model, reference)]
     progress.stage("Stress cases")
@@ -200,10 +193,8 @@ def observe(
     extrapolation = Extrapolation(corners.extrapolated)
     if samples.identity.source == "random":
         extrapolation = with_real_text(model, reference, extrapolation, options)
-    inputs, seconds = (
-        replace(inputs, comparer=comparer.knowing(known)),
-        emulated_seconds(model, measure_work(model, shapes)),
-    )
+    inputs = replace(inputs, comparer=comparer.knowing(known))
+    seconds = emulated_seconds(model, measure_work(model, shapes))
     return Subject(inputs, reference, extrapolation, (*warnings, *corners.unchecked), observer.on_cpu, seconds)
 
 

@@ -7,16 +7,8 @@ from mpsearch.model.graph import Model
 from mpsearch.model.load import GivenModel, as_file
 from mpsearch.model.protos import checker_complaint
 from mpsearch.records.errors import InputError, brief
-from mpsearch.rewrite.exponents import replay
 from mpsearch.store.folder import refuse_overwrite
-from mpsearch.store.manifest import (
-    GivenManifest,
-    GivenPath,
-    as_manifest,
-    load_matching,
-    require_shippable,
-    write_model,
-)
+from mpsearch.store.manifest import GivenManifest, GivenPath, load_to_ship, write_model
 from mpsearch.system.files import staged
 
 log = logging.getLogger(__name__)
@@ -35,13 +27,12 @@ def apply(
     Raises InputError for another model than the manifest's; `allow_new_weights` admits one of the same structure.
     It raises one for a manifest that has failed too, unless you `allow_failed`.
     """
-    (manifest, inputs), path = as_manifest(manifest), Path(output)
-    require_shippable(manifest, allow_failed)
+    path = Path(output)
     with as_file(model) as file:
-        loaded, _ = load_matching(manifest, file, allow_new_weights)
-        refuse_overwrite([path, Path(f"{path}.data")], [*inputs, *loaded.files])
+        manifest, loaded, _, files = load_to_ship(manifest, file, allow_new_weights, allow_failed)
+        refuse_overwrite([path, Path(f"{path}.data")], files)
         with staged(path.parent) as staging:
-            write_model(replay(loaded, manifest.exponents).model, manifest, staging / path.name)
+            write_model(loaded, manifest, staging / path.name)
             _require_valid(loaded, staging / path.name)
     return path
 

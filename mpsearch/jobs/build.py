@@ -18,18 +18,8 @@ from mpsearch.records.errors import BackendUnavailableError
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options, only
-from mpsearch.rewrite.exponents import replay
 from mpsearch.store.folder import refuse_overwrite
-from mpsearch.store.manifest import (
-    Fingerprint,
-    GivenManifest,
-    GivenPath,
-    as_manifest,
-    load_matching,
-    require_libraries,
-    require_shippable,
-    write_model,
-)
+from mpsearch.store.manifest import Fingerprint, GivenManifest, GivenPath, load_to_ship, require_libraries, write_model
 from mpsearch.system.files import staged
 from mpsearch.system.libraries import with_libraries
 
@@ -57,29 +47,17 @@ def build(
 
 
 def run_build(
-    given: GivenManifest,
-    model_path: Path,
-    output: Path,
-    options: Options,
-    allow_new_weights: bool,
-    allow_failed: bool,
+    given: GivenManifest, model_path: Path, output: Path, options: Options, allow_new_weights: bool, allow_failed: bool
 ) -> Environment:
     """Returns the environment that the engine was built in."""
-    manifest, files = as_manifest(given)
-    require_shippable(manifest, allow_failed)
+    manifest, model, identity, files = load_to_ship(given, model_path, allow_new_weights, allow_failed)
     require_libraries(manifest, options, "plugins")
-    model, identity = load_matching(manifest, model_path, allow_new_weights)
-    model = replay(model, manifest.exponents).model
     settings = with_libraries(_with_shapes(manifest.build, model, options), options)
-    refuse_overwrite([output, Fingerprint.path_for(output)], [*files, *model.files, *options.plugins])
+    refuse_overwrite([output, Fingerprint.path_for(output)], [*files, *options.plugins])
     card = card_in(manifest.environment.gpu)
     capability = manifest.environment.compute_capability or (str(card.capability) if card else None)
-    spec = ChildSpec(
-        RUNTIMES["tensorrt"],
-        RuntimeSettings(settings, plugins=options.plugins, capability=capability, for_production=True),
-        0,
-        _TIME_LIMIT,
-    )
+    runtime = RuntimeSettings(settings, plugins=options.plugins, capability=capability, for_production=True)
+    spec = ChildSpec(RUNTIMES["tensorrt"], runtime, 0, _TIME_LIMIT)
     with closing(Child(spec)) as child, staged(output.parent) as staging:
         try:
             environment: Environment = child.request("runtime", "build_environment")

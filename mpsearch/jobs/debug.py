@@ -116,17 +116,12 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     assignment, pool = assignment.only(model.flexible), inputs.samples.data
     # Every sample is debugged, but for those that set the scales.
     seen = [pool[key] for key in pool.entries if key not in inputs.samples.calibrating]
-    inputs = replace(
-        inputs, model=with_ends_of(original, model) if exponents else model, samples=replace(inputs.samples, seen=seen)
-    )
-    on_cpu = open_cpu(model, options.custom_ops)
-    observer = Observer(
-        inputs.model, open_cpu(inputs.model, options.custom_ops) if exponents else on_cpu, True, options.custom_ops
-    )
+    original, on_cpu = with_ends_of(original, model) if exponents else model, open_cpu(model, options.custom_ops)
+    inputs = replace(inputs, model=original, samples=replace(inputs.samples, seen=seen))
+    run = open_cpu(original, options.custom_ops) if exponents else on_cpu
+    observer, kinds = Observer(original, run, True, options.custom_ops), manifest and manifest.result.output_kinds
     # A manifest was promised to hold with more padding. The inputs of a saved fault are inner tensors, which have none.
-    subject = observe(
-        inputs, observer, progress, manifest.result.output_kinds if manifest else None, pads=bool(manifest)
-    )
+    subject = observe(inputs, observer, progress, kinds or None, pads=bool(manifest))
     for warning in subject.warnings:
         log.warning(warning)
     # A stress case is debugged like any sample.
@@ -135,9 +130,8 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     reference = replace(subject.reference, cases=alike)
     options = options.model_copy(update={"backend": environment.backend})
     with temporary_backend(model, inputs.platform, inputs.settings) as backend:
-        comparator = Comparator(
-            model, reference, subject.comparer, on_cpu, backend, options, environment.similarity_source == "measured"
-        )
+        measured = environment.similarity_source == "measured"
+        comparator = Comparator(model, reference, subject.comparer, on_cpu, backend, options, measured)
         progress.stage("Comparing outputs")
         scores = comparator.score(assignment)
         problems = comparator.comparer.goals.shortfalls(scores)

@@ -35,9 +35,8 @@ class _Builder(GraphBuilder):
     def _named(self, operand: Operand, name: str) -> str:
         if isinstance(operand, str):
             return operand
-        self._constants[name] = numpy_helper.from_array(
-            np.asarray(operand, "i8" if isinstance(operand, list) else "f"), name
-        )
+        values = np.asarray(operand, "i8" if isinstance(operand, list) else "f")
+        self._constants[name] = numpy_helper.from_array(values, name)
         return name
 
     def weight(self, *shape: int, fan_in: int) -> Any:

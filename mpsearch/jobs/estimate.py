@@ -72,7 +72,7 @@ def run_estimate(
     path: Path, options: Options, formats: str, given: Manifest | str | os.PathLike[str] | None
 ) -> Estimate:
     """A manifest's card, shapes and TF32 setting count where the options give none."""
-    manifest = as_manifest(given)[0] if given else None
+    manifest = as_manifest(given) if given else None
     recorded, searched = (manifest.build, manifest.environment.gpu) if manifest else (None, None)
     card, names = (None if options.gpu else card_in(searched)) or find_card(options.gpu), _format_names(formats)
     for name in names:

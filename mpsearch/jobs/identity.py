@@ -48,9 +48,8 @@ def identify_study(model: ModelIdentity, inputs: Inputs) -> study.Identity:
     if build.fp16_io:
         parts["fp16_io"] = json.dumps(build.fp16_io)
     if given := inputs.given:
-        parts["scales"] = (
-            f"{given.source}, sha256 {sha256(repr(sorted(given.ranges.items())).encode()).hexdigest()[:16]}"
-        )
+        digest = sha256(repr(sorted(given.ranges.items())).encode()).hexdigest()
+        parts["scales"] = f"{given.source}, sha256 {digest[:16]}"
     if tail := inputs.model.tail:
         parts["compared before"] = json.dumps(tail.plugins)
     parts |= _metric_parts(options)
@@ -67,19 +66,15 @@ def _metric_parts(options: Options) -> dict[str, str]:
     named = {"metric": options.metric, "task": options.task}
     named |= {f"metric of {name}": metric for name, metric in options.output_metric.items()}
     texts = {key: text for key, text in named.items() if text and text != ACCURACY}
-    imported = identify_imports(texts.values())
-    return {key: identify_function(text) for key, text in texts.items()} | (
-        {study.IMPORTED_CODE: imported} if imported else {}
-    )
+    imported = {study.IMPORTED_CODE: code} if (code := identify_imports(texts.values())) else {}
+    return {key: identify_function(text) for key, text in texts.items()} | imported
 
 
 def require_same_metrics(identity: study.Identity, options: Options) -> None:
     """Raises InputError if the options' metrics are not those of the study."""
     for key, text in _metric_parts(options).items():
-        if identity.parts.get(key) != text and (key != study.IMPORTED_CODE or key in identity.parts):
-            raise InputError(
-                f"The study's {key} is {identity.parts.get(key, 'the default')}, not {text}. Name that one."
-            )
+        if (own := identity.parts.get(key)) != text and (own or key != study.IMPORTED_CODE):
+            raise InputError(f"The study's {key} is {own or 'the default'}, not {text}. Name that one.")
 
 
 def marks_of(setup: Setup) -> dict[str, str]:

@@ -14,7 +14,7 @@ import onnx
 
 from mpsearch.data.samples import brief_shapes
 from mpsearch.evidence.setup import load_inputs
-from mpsearch.jobs.workspace import Workspace, open_workspace
+from mpsearch.jobs.workspace import Workspace
 from mpsearch.mend.simplified import simplify
 from mpsearch.model.load import GivenModel, as_file, load_model
 from mpsearch.records.formats import quantized_among
@@ -64,7 +64,8 @@ def run_optimize(path: Path, options: Options, progress: Progress, temporary: bo
         log.info("%s gives the goals and the build settings that no flag does.", options.from_manifest)
     require_something_to_search(inputs.model)
     log.info("QPS is taken at %s.", brief_shapes({name: item.opt for name, item in inputs.samples.shapes.items()}))
-    with open_workspace(path, inputs, options, temporary) as workspace:
+    with ExitStack() as stack:
+        workspace = Workspace(path, inputs, options, stack, temporary)
         if options.simplify:
             progress.stage("Simplifying")
             inputs = replace(inputs, model=simplify(inputs.model, inputs.samples.seen, options, workspace.folder))

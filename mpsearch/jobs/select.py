@@ -11,6 +11,7 @@ from mpsearch.backends.isolation.runtime import ENGINE_FILE
 from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import Engine, temporary_backend
 from mpsearch.backends.selection import select_platform
+from mpsearch.data.sources import paths_among
 from mpsearch.evidence.buildcheck import open_build_check
 from mpsearch.evidence.setup import Subject, observe_recorded, recorded_inputs
 from mpsearch.jobs.identity import require_same_metrics
@@ -41,9 +42,8 @@ from mpsearch.system.libraries import libraries_loaded_by, require_same
 from mpsearch.system.progress import Deadline, Progress
 
 _GOALS = ("target_qps", "min_similarity", "max_drop", "max_failure_rate")
-_SETTINGS = (
-    " ".join(_GOALS) + " data validate_data metric output_metric task plugins custom_ops build_check out storage"
-)
+_OF_THE_CHECK = ("data", "validate_data", "metric", "output_metric", "task", "custom_ops", "build_check")
+_SETTINGS = " ".join((*_GOALS, *_OF_THE_CHECK, "plugins", "out", "storage"))
 
 
 def select(
@@ -67,24 +67,19 @@ def run_select(
         description, request = study.description, _with_goals(study, options, path)
         storage = study.database.label if options.storage else None
         reach = select_command(path, storage, model_path, None if target is source else target.path)
-        goals = flags(options, (*_GOALS, "plugins"))
-        checked = flags(
-            options, ("data", "validate_data", "metric", "output_metric", "task", "custom_ops", "build_check")
-        )
+        goals, checked = flags(options, (*_GOALS, "plugins")), flags(options, _OF_THE_CHECK)
         again = shlex.join([*reach, *goals, *checked, *(() if trial is None else ("--trial", str(trial)))])
         request = request.model_copy(update={"command": f"{request.command}\n{again}"})
         model = load_for(description.build, model_path or _recorded_model(study, request, path))
         if identify(model).sha256 != description.model.sha256:
-            raise InputError(
-                f"{model.path} is not the model of this study, or has changed. Pass the original as --model."
-            )
+            raise InputError(f"{model.path} is not the model of this study. Pass the original as --model.")
         model = as_searched(model, description.build, description.scales)
         if options.model_fields_set & {"metric", "output_metric", "task"} and not _sources(options, request):
             raise InputError("select cannot change the metric or the task. Name the study's own only with samples.")
         scaled, inputs = replay(model, description.exponents).model, [*model.files, *files_read(options)]
         standings = Standings.of(scaled, study, request, _known_checks(study, source))
         standings.choose(trial)
-        subject, warnings = _subject(model, description, request, options, progress)
+        (subject, warnings), stack = _subject(model, description, request, options, progress), ExitStack()
 
         def build(assignment: Assignment) -> Engine:
             assert subject is not None
@@ -95,10 +90,7 @@ def run_select(
 
         with target.claimed(description.identity, storage, inputs, study.published() if target is source else None):
             examiner = Examiner(subject, build, deadline := Deadline(), progress, first_look=standings.checks.spent)
-            with (
-                ExitStack() as stack,
-                open_build_check(scaled, description, options, target.scratch, deadline, progress) as check,
-            ):
+            with stack, open_build_check(scaled, description, options, target.scratch, deadline, progress) as check:
                 winner = settle(standings, examiner, check, trial)
             assert winner is not None
             return publish(winner, Remarks([*reach, *goals], warnings=warnings), source, target)
@@ -106,9 +98,8 @@ def run_select(
 
 def _sources(options: Options, request: Request) -> dict[str, Sequence[Any]]:
     """Returns the samples that the options name, and else those of the search, as far as they are still there."""
-    recorded = {
-        key: [path for path in getattr(request, key) if Path(path).exists()] for key in ("data", "validate_data")
-    }
+    # A study may come from anyone, so it never makes a Python file run.
+    recorded = {key: filter(os.path.exists, paths_among(getattr(request, key))) for key in ("data", "validate_data")}
     return {key: found for key, paths in recorded.items() if (found := getattr(options, key) or tuple(paths))}
 
 
@@ -118,14 +109,12 @@ def _subject(
     """Returns what to check a point on. Where the study's own samples cannot be used, it returns a warning instead."""
     if not (sources := _sources(options, request)):
         return None, []
-    backend, goals = description.environment.backend, request.goals
+    backend, settings, goals = description.environment.backend, description.metric_settings, request.goals
     try:
         require_same(description.build, options, *libraries_loaded_by(backend))
         model = runnable_part(model, backend, options.custom_ops)
         named = with_output_names(options.model_copy(update=sources), model.compared)
-        scoring = with_recorded_metric(
-            named, description.metric, description.metric_settings, goals, request.output_floor
-        )
+        scoring = with_recorded_metric(named, description.metric, settings, goals, request.output_floor)
         require_same_metrics(description.identity, scoring)
         recorded = goals.model_dump(include={"objective", "target_qps", "max_failure_rate"})
         scoring = scoring.model_copy(update=recorded | {"backend": backend, "precisions": description.precisions})
@@ -158,13 +147,10 @@ def _with_goals(study: StoredStudy, options: Options, path: Path) -> Request:
         raise InputError(f"--max-drop needs a study with a task, and that of {path} has none.")
     if "max_drop" in given and not any(last.goals.floors.values()) and "min_similarity" not in given:
         require_useful_drop(given["max_drop"], description.drop_when_broken)
-    settings = last.goals.model_dump(include={"objective", "target_qps", "max_drop", "max_failure_rate"}) | {
-        "metric": description.metric
-    }
-    settings |= {"min_similarity": named_floor(last.goals, description.metric)} | given
-    settings |= {"task": description.metric_settings.task}
-    settings |= {"output_metric": description.metric_settings.output_metric, "output_floor": last.output_floor}
-    goals = make_goals(list(last.goals.floors), make_options(settings))
+    settings = last.goals.model_dump(include={"objective", *_GOALS})
+    settings |= description.metric_settings.model_dump(include={"task", "output_metric"})
+    settings |= {"min_similarity": named_floor(last.goals, description.metric), "output_floor": last.output_floor}
+    goals = make_goals(list(last.goals.floors), make_options(settings | given | {"metric": description.metric}))
     return last.model_copy(update={"goals": goals})
 
 

@@ -13,7 +13,7 @@ from mpsearch.backends.onnxruntime.cpu import runnable_part
 from mpsearch.backends.protocol import Engine, temporary_backend
 from mpsearch.backends.selection import select_platform
 from mpsearch.evidence.check import Claim, check
-from mpsearch.evidence.scoring import why_unusable
+from mpsearch.evidence.scoring import unusable_cases
 from mpsearch.evidence.setup import Subject, observe_recorded, recorded_inputs
 from mpsearch.model.ends import with_ends_of
 from mpsearch.model.kinds import Kind
@@ -27,6 +27,7 @@ from mpsearch.records.options import Options, only
 from mpsearch.report.engine_layers import about_engine
 from mpsearch.report.verdict import missed_by, not_checked, status_in_words
 from mpsearch.rewrite.exponents import replay
+from mpsearch.search.choice import missed_target
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
 from mpsearch.store.manifest import (
@@ -92,7 +93,7 @@ def run_verify(
 ) -> Verification:
     if not options.data:
         raise InputError("verify needs samples. Pass them with --data.")
-    manifest, engine_file = as_manifest(given)[0], Path(file) if file else None
+    manifest, engine_file = as_manifest(given), Path(file) if file else None
     model, identity = load_matching(manifest, path, new_weights)
     # The reference comes from the original, so the exponents are checked too.
     scaled = replay(model, manifest.exponents).model
@@ -121,33 +122,21 @@ def run_verify(
     goals, data, target = subject.comparer.goals, manifest.data, manifest.result.target_qps
     changed = assignment.precisions or manifest.exponents or build.fp16_io or build.replaces_pairs
     rounds = build.tf32 and platform.kernels.tf32 and any(node.kind is Kind.HEAVY for node in model.nodes)
-    unnamed = data.count * (data.source == "real" and data.steered is None)
-    claim, timing, layers = (
-        Claim(data.steered or frozenset(), unnamed, exact=not (changed or rounds), named=True),
-        None,
-        None,
-    )
-    unusable: dict[str, str] = {}
-    with temporary_backend(
-        scaled, platform, inputs.settings, {assignment: engine_file} if engine_file else {}
-    ) as backend:
+    unnamed = data.real_count * (data.steered is None)
+    claim = Claim(data.steered or frozenset(), unnamed, exact=not (changed or rounds), named=True)
+    timing, layers, unusable, kept = None, None, dict[str, str](), {assignment: engine_file} if engine_file else {}
+    with temporary_backend(scaled, platform, inputs.settings, kept) as backend:
         try:
             with closing(backend.build(assignment)) as engine:
+                layers = engine.layers
                 unusable = _unusable_padding(engine, lambda: backend.build(scaled.all_fp32()), subject)
-                look, layers = (
-                    check(subject, engine.run, replace(claim, unusable=unusable), Deadline(), progress),
-                    engine.layers,
-                )
+                look = check(subject, engine.run, replace(claim, unusable=unusable), Deadline(), progress)
                 timing = engine.time(inputs.samples.timing) if look.scores and not look.scores.failure else None
         except CandidateError as error:
             crash = Scores.of_failure(error)
             look = Look(status="failed", scores=crash, refutations=(f"The {goals.shortfalls(crash)[0]}.",))
-    scores, missed = look.scores, missed_by(look)
+    scores, missed = look.scores, [*missed_by(look), *missed_target(timing, target)]
     assert scores is not None
-    if target and timing and timing.interval and (low := timing.interval[0]) < target:
-        missed.append(
-            f"The lower bound of the measured QPS is {low:,.1f}, {1 - low / target:.1%} short of {target:,.10g}."
-        )
     notes, unfused = about_engine(layers, scaled, assignment)
     for note in notes:
         log.info(note)
@@ -176,10 +165,9 @@ def _unusable_padding(engine: Engine, build_fp32: Callable[[], Engine], subject:
     """
     reference, comparer = subject.reference, subject.comparer
     padded = reference.of_kind("padding", "empty row")
-    if failing := [case for case in padded if why_unusable(engine.run, reference, comparer, case)]:
+    if failing := unusable_cases(engine.run, reference, comparer, padded):
         with suppress(CandidateError), closing(build_fp32()) as fp32:
-            causes = {case.label: why_unusable(fp32.run, reference, comparer, case) for case in failing}
-            return {label: cause for label, cause in causes.items() if cause}
+            return unusable_cases(fp32.run, reference, comparer, (case for case in padded if case.label in failing))
     return {}
 
 
@@ -202,7 +190,5 @@ def _check_fingerprint(engine: Path, model_sha256: str, manifest: Manifest) -> F
         "it was built with other settings": settings[0] != settings[1],
     }
     if wrong := [text for text, applies in problems.items() if applies]:
-        raise InputError(
-            f"{engine} does not match its fingerprint and the manifest: {'; '.join(wrong)}. Build it again."
-        )
+        raise InputError(f"{engine} does not match its fingerprint and manifest: {'; '.join(wrong)}. Build it again.")
     return found

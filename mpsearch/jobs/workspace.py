@@ -43,7 +43,7 @@ from mpsearch.system.progress import Deadline, Progress
 
 
 class Workspace:
-    """`open_workspace` makes one, and refuses a folder or a study that does not fit before any long work."""
+    """Making one refuses a folder or a study that does not fit, before any long work. `stack` frees them."""
 
     def __init__(self, path: Path, inputs: Inputs, asked: Options, stack: ExitStack, temporary: bool) -> None:
         """A model whose file is `temporary` is kept in the folder, where `select` finds it."""
@@ -95,15 +95,10 @@ class Workspace:
         model, options, folder = setup.inputs.model, setup.inputs.options, self.folder
         searched = identify(load_model(model.path)) if options.simplify else self._model
         identity, environment = self._identity.marked(marks_of(setup)), setup.inputs.platform.environment
-        speed = (
-            f"QPS ({environment.speed_label()})"
-            if options.objective == "qps"
-            else f"{label(*options.precisions)} share"
-        )
+        speed = {"qps": f"QPS ({environment.speed_label()})", "fp16-share": f"{label(*options.precisions)} share"}
+        objectives = [speed[options.objective], f"similarity ({environment.similarity_source})"]
         description = describe(setup, identity, searched, original.inputs.model.scales)
-        study = studies.resume_or_create(
-            self._database, description, [speed, f"similarity ({environment.similarity_source})"]
-        )
+        study = studies.resume_or_create(self._database, description, objectives)
         folder.follow(identity)
         request = self._request = Request(
             goals=setup.problem.goals,
@@ -132,22 +127,17 @@ class Workspace:
 
     def _note_what_steers(self, study: StoredStudy, original: Subject) -> None:
         samples, checks = original.inputs.samples, study.checks()
-        steering = map(samples.data.__getitem__, [*(item.id for item in samples.seen), *samples.calibrating])
-        steered = checks.steered | keys_among(
-            steering if samples.identity.source == "real" else (), original.reference.batch
-        )
+        ids = [*(item.id for item in samples.seen), *samples.calibrating] if samples.identity.real_count else []
+        steered = checks.steered | keys_among(map(samples.data.__getitem__, ids), original.reference.batch)
         kin = [item.checks() for item in self._kin if item.description.identity != study.description.identity]
-        unnamed = checks.unnamed | {"earlier-study": samples.identity.count * (samples.identity.source == "real")}
+        unnamed = checks.unnamed | {"earlier-study": samples.identity.real_count}
         if self._asked.from_manifest:
             data = Manifest.load(self._asked.from_manifest).data
             steered |= data.steered or frozenset()
-            unnamed["manifest"] = data.count * (data.source == "real" and data.steered is None)
-        update = {
-            "steered": steered.union(*(item.all_steered for item in kin)),
-            "unnamed": unnamed,
-            "spent_by_kin": sum(item.spent - item.spent_by_kin for item in kin),
-        }
-        if (grown := checks.model_copy(update=update)) != checks:
+            unnamed["manifest"] = data.real_count * (data.steered is None)
+        steered, spent = steered.union(*(x.all_steered for x in kin)), sum(x.spent - x.spent_by_kin for x in kin)
+        grown = checks.model_copy(update={"steered": steered, "unnamed": unnamed, "spent_by_kin": spent})
+        if grown != checks:
             study.save(grown)
 
     def standings(self, search: Search) -> Standings | None:
@@ -161,16 +151,11 @@ class Workspace:
         inputs, deadline, progress = search.setup.inputs, search.worker.deadline, search.worker.progress
         if (standings := self.standings(search)) is None:
             raise KeyboardInterrupt
-        description, examiner = (
-            standings.study.description,
-            Examiner(original, search.meters[0].build, deadline, progress),
+        examiner, scratch = Examiner(original, search.meters[0].build, deadline, progress), self.folder.scratch
+        opened = open_build_check(
+            inputs.model, standings.study.description, inputs.options, scratch, deadline, progress
         )
-        with (
-            deadline.limited(None),
-            open_build_check(
-                inputs.model, description, inputs.options, self.folder.scratch, deadline, progress
-            ) as check,
-        ):
+        with deadline.limited(None), opened as check:
             return settle(standings, examiner, check, search=search, mends=mends)
 
     def export(self, search: Search, winner: Winner, notes: Sequence[str]) -> SearchResult:
@@ -184,7 +169,7 @@ class Workspace:
             if worst_case is not None:
                 worst_cases = standings.checks.worst_cases | {choice.point.trial: worst_case}
                 standings = replace(standings, checks=standings.checks.model_copy(update={"worst_cases": worst_cases}))
-            reasons = reasons_of(standings, choice)
+            reasons, refuted = reasons_of(standings, choice), [point for point in standings.points if point.refutation]
             notes = [
                 *notes,
                 *advice.judgement_of_list(setup, choice, standings.points),
@@ -194,9 +179,7 @@ class Workspace:
                 *advice.on_padding(setup, choice, study.findings(setup.problem.move.target), deadline),
             ]
             # The advice knows only the search's cases, so it would be wrong where others have ruled out 8 bits.
-            quantized = any(
-                p.assignment.quantized.any() for p in standings.points if p.refutation or p.trial == choice.point.trial
-            )
+            quantized = any(p.assignment.quantized.any() for p in (choice.point, *refuted))
             for target, problem in search.problems.items() if not quantized and choice.target_status != "met" else ():
                 if problem.move.quantizes and (findings := study.findings(target)):
                     notes += advice.on_floor(setup, problem, findings, deadline)
@@ -210,9 +193,3 @@ class Workspace:
 def _lasting_path(path: Path, has_data_files: bool) -> Path:
     """A model's data files lie beside the path that was given, even if that is a link to a file elsewhere."""
     return path.parent.resolve() / path.name if has_data_files else path.resolve()
-
-
-@contextmanager
-def open_workspace(path: Path, inputs: Inputs, asked: Options, temporary: bool = False) -> Iterator[Workspace]:
-    with ExitStack() as stack:
-        yield Workspace(path, inputs, asked, stack, temporary)

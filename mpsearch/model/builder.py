@@ -64,8 +64,6 @@ class GraphBuilder:
     def constant(self, value: float | list[int] | tuple[float, ...] | Array) -> str:
         """An array keeps its type. Numbers are FP32, and lists INT64."""
         if (key := self._name.numbered() if isinstance(value, np.ndarray) else repr(value)) not in self._constants:
-            dtype = (
-                value.dtype if isinstance(value, np.ndarray) else np.int64 if isinstance(value, list) else np.float32
-            )
+            dtype = value.dtype if isinstance(value, np.ndarray) else "i8" if isinstance(value, list) else "f4"
             self._constants[key] = numpy_helper.from_array(np.asarray(value, dtype), self._name.numbered())
         return self._constants[key].name

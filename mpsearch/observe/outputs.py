@@ -88,9 +88,8 @@ def _read(
     samples = reference.samples
     first = samples[0].outputs[name]
     count = min(max(_MOST_ELEMENTS // (first.size or 1), 4), _MOST_SAMPLES, len(samples))
-    spread = [
-        samples[at] for at in np.linspace(0, len(samples) - 1, count).astype(int) if samples[at].outputs[name].size
-    ]
+    places = np.linspace(0, len(samples) - 1, count).astype(int)
+    spread = [samples[at] for at in places if samples[at].outputs[name].size]
     arrays = [case.outputs[name] for case in spread]
     if not (is_float(first.dtype) or first.dtype.kind in "biu") or not arrays:
         return OutputKind(kind="values" if is_float(first.dtype) else "labels")

@@ -149,6 +149,10 @@ class DataIdentity(Record):
         None, description="The hashes of the inputs that steered the search, and so never count; null if unknown."
     )
 
+    @property
+    def real_count(self) -> int:
+        return self.count if self.source == "real" else 0
+
 
 class MetricSettings(Record):
     """What a similarity figure means, beside the metric's name."""
@@ -217,7 +221,7 @@ class Outcome(Figures):
     worst_case_similarity: float | None = Field(None, description="Emulated, if convolutions accumulate in FP16.")
     built: bool | None = Field(None, description="Whether TensorRT built the mixed model; null if it was not tried.")
     builder: str | None = Field(None, description="The TensorRT that was tried, with its version.")
-    variants: tuple[str, ...] = Field((), description="The stress cases and counterexamples that the search tried.")
+    variants: tuple[str, ...] = Field((), description="The stress cases that the search tried.")
     warnings: tuple[str, ...] = Field((), description="What was not checked, as the verdict says it.")
     fp32: Figures | None = None
     all_fp16: Figures | None = None

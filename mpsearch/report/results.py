@@ -47,12 +47,7 @@ def manifest_of(winner: Winner, warnings: Sequence[str] = ()) -> Manifest:
         metric=description.metric,
         metric_settings=description.metric_settings,
         output_kinds=description.output_kinds,
-        task=task_outcome(
-            description.metric_settings.task,
-            goals,
-            point.measurement.scores,
-            validation,
-        ),
+        task=task_outcome(description.metric_settings.task, goals, point.measurement.scores, validation),
         min_similarity=goals.min_similarity,
         floor_named=goals.floor_named,
         output_floor=standings.request.output_floor,
@@ -111,9 +106,8 @@ def manifest_of(winner: Winner, warnings: Sequence[str] = ()) -> Manifest:
         ),
         layers=to_layers(standings.model, point.assignment, reasons_of(standings, choice)),
     )
-    return manifest.model_copy(
-        update={"result": outcome.model_copy(update={"checked_sha256": manifest.precisions_sha256})}
-    )
+    checked = outcome.model_copy(update={"checked_sha256": manifest.precisions_sha256})
+    return manifest.model_copy(update={"result": checked})
 
 
 def validation_of(winner: Winner) -> Scores | None:
@@ -134,10 +128,7 @@ def verdict_of(winner: Winner, manifest: Manifest, notes: Sequence[str] = ()) ->
     """Returns the headline, the status, what else was checked, what was left out, and what was not checked."""
     standings, choice = winner.standings, winner.choice
     goals, identity = standings.request.goals, standings.study.description.identity
-    warnings = [
-        *manifest.result.warnings,
-        *[verdict.EARLIER_RELEASE] * (not identity.is_current),
-    ]
+    warnings = [*manifest.result.warnings, *[verdict.EARLIER_RELEASE] * (not identity.is_current)]
     return [
         verdict.headline(manifest, choice, standings.points, goals, winner.look),
         verdict.status_in_words(winner.look, manifest.result.similarity_source),

@@ -210,10 +210,7 @@ def exclusions(choice: Choice, points: Sequence[Point], goals: Goals) -> Iterato
     if unsafe := excluded.get("not safe"):
         first, scores = unsafe[0], unsafe[0].measurement.scores
         found = [first.refutation, *(f"The {text}." for text in goals.shortfalls(scores))]
-        why = (
-            next(filter(None, found), None)
-            or "The error is too near the floor for the few samples that the search saw."
-        )
+        why = next(filter(None, found), "The error is too near the floor for the few samples that the search saw.")
         yield f"Left off the front as not safe: {_trials(unsafe)}. In trial {first.trial}, {why[0].lower()}{why[1:]}"
     if refused := excluded.get("does not build"):
         yield f"Left off the front because the build check refused a node: {_trials(refused)}."

@@ -17,7 +17,7 @@ from mpsearch.model.layers import carry_over
 from mpsearch.observe.feedback import likely_states
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import MpsearchError, first_flags, some
-from mpsearch.records.formats import FORMATS, FP16
+from mpsearch.records.formats import FORMATS, FP16, Mask
 from mpsearch.records.measurement import NOTABLE_GAIN, Choice, Goals, Point, Scores
 from mpsearch.records.names import as_globs
 from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
@@ -45,13 +45,10 @@ _LARGE_GAIN = 0.05
 def to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason], deadline: Deadline) -> Iterator[str]:
     """Finds the exponents, and emulates the chosen point with the mended nodes in FP16 on two samples."""
     problem, chosen, model = setup.problem, choice.point.assignment.unquantized, setup.problem.model
-    faulty, slow = (
-        model.mask(position for position, reason in reasons.items() if reason.cause in causes)
-        for causes in (_OF_RANGE, _OF_SPEED)
-    )
+    faulty, slow = _with_causes(setup, reasons, *_OF_RANGE), _with_causes(setup, reasons, *_OF_SPEED)
     if any(node.owner is not None for node in model.nodes):
         # The search cannot see the ranges inside a body, and takes their faults for rounding.
-        faulty |= model.mask(position for position, reason in reasons.items() if reason.cause is Cause.ROUNDING)
+        faulty |= _with_causes(setup, reasons, Cause.ROUNDING)
     if setup.screen is None or FP16 not in problem.precisions or choice.target_status == "met" or not faulty.any():
         return
     allowed, before = chosen.where(FP16) | (slow & problem.free), problem.prices.total(chosen)
@@ -93,14 +90,13 @@ def on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> I
         [name for name in side if name in ends and name in model.touching and 0 < peak(name) <= limit]
         for side in ((states.values(), states) if states else (case.sample, model.outputs))
     ]
-    slow = model.mask(position for position, reason in reasons.items() if reason.cause in _OF_SPEED)
+    slow = _with_causes(setup, reasons, *_OF_SPEED)
     prices, names = setup.seconds, [name for side in sides for name in side]
     before, casts = prices.total(chosen), prices.cast[[prices.lowering.tensor_index[name] for name in names]].sum()
     if casts + (prices.nodes[0] - prices.nodes[1])[slow].clip(0).sum() < _LARGE_GAIN * before:
         return
-    cost = replace(prices, lowering=Lowering(with_fp16_io(model, names))).of_move(
-        replace(problem.move, wide=chosen.wide)
-    )
+    move = replace(problem.move, wide=chosen.wide)
+    cost = replace(prices, lowering=Lowering(with_fp16_io(model, names))).of_move(move)
     gain = before / cost.total(cheapest(cost, problem.legal(chosen.where(FP16) | slow), problem.forced)) - 1
     if names and gain >= _LARGE_GAIN:
         flags = [f"--fp16-io {shlex.quote(text)}" for side in sides for text in as_globs(side, ends)]
@@ -133,10 +129,7 @@ def on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline
 def on_choices(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
     """Prices the chosen point with the nodes in FP16 that are FP32 only for the sake of a choice."""
     problem, chosen = setup.problem, choice.point.assignment.unquantized
-    held, slow = (
-        problem.model.mask(position for position, reason in reasons.items() if reason.cause in causes)
-        for causes in (OF_CHOICES, _OF_SPEED)
-    )
+    held, slow = _with_causes(setup, reasons, *OF_CHOICES), _with_causes(setup, reasons, *_OF_SPEED)
     if held.any() and problem.move.target is FP16 and choice.target_status != "met":
         cost = problem.widening(chosen.wide).cost
         fastest = cheapest(cost, chosen.where(FP16) | held | slow, problem.forced)
@@ -145,6 +138,10 @@ def on_choices(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> I
                 f"{held.sum():,} layers are FP32 so that no input flips a choice. If rare inputs may, "
                 f"--max-failure-rate could win up to {_gain_in_words(problem, gain)}."
             )
+
+
+def _with_causes(setup: Setup, reasons: Mapping[int, Reason], *causes: Cause) -> Mask:
+    return setup.problem.model.mask(position for position, reason in reasons.items() if reason.cause in causes)
 
 
 def _gain(problem: Problem, before: float, after: float) -> float:

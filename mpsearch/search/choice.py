@@ -1,10 +1,10 @@
 """The choice among measured points."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mpsearch.records.evidence import Checks
-from mpsearch.records.measurement import Choice, Goals, Measurement, Point, TargetStatus, pareto_front
+from mpsearch.records.measurement import Choice, Goals, Measurement, Point, TargetStatus, Timing, pareto_front
 
 
 def hypervolume(points: Iterable[tuple[float, float]], reference: tuple[float, float]) -> float:
@@ -40,14 +40,14 @@ def judge(point: Point, front: Sequence[Point], goals: Goals, *missed: str) -> C
     """`point` as the choice, whatever picked it."""
     others = [other for other in front if other.trial != point.trial]
     ordered = sorted([point, *others], key=lambda p: -p.speed(goals.objective))
-    status, timing = _status(point, goals), point.measurement.timing
-    if goals.target_qps and timing:
-        reached = timing.interval[0] if timing.interval else timing.qps
-        if reached < goals.target_qps:
-            figure = "The lower bound of the measured" if timing.interval else "The estimated"
-            short = f"{1 - reached / goals.target_qps:.1%} short of the target of {goals.target_qps:,.10g}"
-            missed = (*missed, f"{figure} QPS is {reached:,.1f}, {short}.")
-    return Choice(point, tuple(ordered), status, missed)
+    missed = (*missed, *missed_target(point.measurement.timing, goals.target_qps))
+    return Choice(point, tuple(ordered), _status(point, goals), missed)
+
+
+def missed_target(timing: Timing | None, target: float | None) -> Iterator[str]:
+    if target and timing and (reached := timing.interval[0] if timing.interval else timing.qps) < target:
+        figure = "The lower bound of the measured" if timing.interval else "The estimated"
+        yield f"{figure} QPS is {reached:,.1f}, {1 - reached / target:.1%} short of the target of {target:,.10g}."
 
 
 def _status(point: Point, goals: Goals) -> TargetStatus | None:
@@ -70,12 +70,8 @@ def finalists(
 
 
 def with_confirmations(points: Sequence[Point], confirmations: Mapping[int, Measurement]) -> list[Point]:
-    return [
-        replace(point, measurement=confirmations[point.trial], confirmed=True)
-        if point.trial in confirmations
-        else point
-        for point in points
-    ]
+    again = confirmations.get
+    return [replace(p, measurement=again(p.trial, p.measurement), confirmed=p.trial in confirmations) for p in points]
 
 
 def with_checks(points: Sequence[Point], checks: Checks, goals: Goals) -> list[Point]:

@@ -57,9 +57,7 @@ class Confirmation:
         """Raises CandidateError only if FP32 itself fails."""
         setup, study, unusable = self.setup, self.worker.study, self.fp32.measurement.scores.unusable
         try:
-            fp32, *results = self.meter.measure(
-                [point.assignment for point in (self.fp32, *group)], unusable, final=True
-            )
+            fp32, *results = self.meter.measure([p.assignment for p in (self.fp32, *group)], unusable, final=True)
         except CandidateError as error:
             if not group:
                 raise

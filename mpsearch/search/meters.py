@@ -13,7 +13,7 @@ from mpsearch.backends.emulation.backend import EmulatedBackend, EmulatedEngine,
 from mpsearch.backends.isolation.backend import EngineBackend, EnginePlatform
 from mpsearch.backends.protocol import Engine
 from mpsearch.backends.timing import time_interleaved
-from mpsearch.evidence.scoring import score_run, why_unusable
+from mpsearch.evidence.scoring import score_run, unusable_cases
 from mpsearch.observe.reference import Reference
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import CandidateError
@@ -147,10 +147,8 @@ class EmulatedMeter:
     def measure(
         self, assignments: Sequence[Assignment], unusable: Mapping[str, str], final: bool = False
     ) -> list[Measurement]:
-        return [
-            self.setup.measurement(item, self.screen.full(item), estimate(self.setup.seconds, item))
-            for item in assignments
-        ]
+        setup = self.setup
+        return [setup.measurement(item, self.screen.full(item), estimate(setup.seconds, item)) for item in assignments]
 
     def build(self, assignment: Assignment) -> Engine:
         """The search's emulator watches only the running sums that its own cases could overflow."""
@@ -225,9 +223,6 @@ class EngineMeter:
         reference, comparer = self.setup.reference, self.setup.inputs.comparer
         if assignment.precisions:
             return score_run(engine.run, reference, comparer, unusable)
-        for key, label in reference.stress.items():
-            if label not in unusable and (
-                problem := why_unusable(engine.run, reference, comparer, reference.cases[key])
-            ):
-                unusable[label] = problem
+        untried = (reference.cases[key] for key, label in reference.stress.items() if label not in unusable)
+        unusable |= unusable_cases(engine.run, reference, comparer, untried)
         return score_run(engine.run, reference, comparer, unusable).model_copy(update={"unusable": dict(unusable)})

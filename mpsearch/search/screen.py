@@ -48,12 +48,8 @@ class EmulatedScorer:
 
     def __init__(self, subject: Subject, kernels: Kernels, deadline: Deadline, on_demand: bool = False) -> None:
         """`on_demand` is the emulator's."""
-        model, reference, comparer, options = (
-            subject.inputs.model,
-            subject.reference,
-            subject.comparer,
-            subject.inputs.options,
-        )
+        model, options = subject.inputs.model, subject.inputs.options
+        reference, comparer = subject.reference, subject.comparer
         self.model, self.reference, self.comparer, self.deadline = model, reference, comparer, deadline
         self.kernels, self.headroom, self.custom_ops = kernels, options.headroom, options.custom_ops
         self.stressed = {p: tensors_at_risk(model, self.reference, p, self.headroom) for p in FLOATS[1:]}
@@ -189,9 +185,8 @@ def with_headroom(scorer: EmulatedScorer, assignment: Assignment, scores: Scores
         # A mask has the same peak on every sample, but its overflow matters only where padding hides all from a query.
         hardest += [case.id for case in reference.of_kind("padding")]
     ids = reference.cases if unknown else dict.fromkeys([*reference.peak_cases(at_risk), *sums, *hardest])
-    return scores.with_stress(
-        f"with values {scorer.headroom:g} times as large", scorer.on(assignment, ids, scorer.headroom)
-    )
+    enlarged = scorer.on(assignment, ids, scorer.headroom)
+    return scores.with_stress(f"with values {scorer.headroom:g} times as large", enlarged)
 
 
 class Screen:

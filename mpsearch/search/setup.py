@@ -88,10 +88,7 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
         screen = Screen(scorer.with_tf32(False) if objection else scorer)
         guarded = _overflowing_sums(screen.scorer, options.accumulate) | guarded
     if objection:
-        warnings = (
-            *warnings,
-            f"TF32 is off, because {objection}. The manifest says so; any other build must turn it off too.",
-        )
+        warnings += (f"TF32 is off, because {objection}. The manifest says so; any other build must turn it off too.",)
         inputs, kernels = inputs.with_build(tf32=False), replace(kernels, tf32=False)
     held = {position: reason for position, reason in guarded.items() if not pinned_fp16[position]}
     held |= dict.fromkeys(np.flatnonzero(pinned).tolist(), Cause.PINNED())

@@ -60,9 +60,7 @@ class Search:
                     if findings.has_rounding_faults and not problem.move.quantizes:
                         self._trials = max(self._trials, self._policy.trials_for_rounding)
                     budget = self._budget(targets, findings, spent)
-                    self._run_trials(
-                        problem.widening(problem.model.mask(findings.wide)), findings, range(spent, budget)
-                    )
+                    self._run_trials(problem, findings, range(spent, budget))
                 if following:
                     points = with_checks(self._study.points(), self._study.checks(), self._goals)
                     problem, spent = next_problem(problem, following, findings, points), budget
@@ -74,9 +72,8 @@ class Search:
         space, accepted = Space(problem, findings.faults if findings else ()), ~problem.model.mask(refused)
         with suppress(OutOfTimeError):
             for assignment in assignments:
-                self._loop.ensure(
-                    self.meters[0], space.candidate(assignment.only(accepted), "build-check"), sys.maxsize
-                )
+                candidate = space.candidate(assignment.only(accepted), "build-check")
+                self._loop.ensure(self.meters[0], candidate, sys.maxsize)
             self._confirm()
 
     def bounds_that_fail(self, point: Point) -> dict[str, float] | None:
@@ -85,10 +82,8 @@ class Search:
             return None
         reference = replace(self.setup.reference, cases={case.id: case for case in self._counterexamples})
         with suppress(CandidateError, OutOfTimeError), closing(self.meters[0].build(point.assignment)) as engine:
-            scores = score_run(engine.run, reference, self.setup.inputs.comparer)
-            bounds = {
-                name: score.similarity_bound for name, score in scores.outputs.items() if self._goals.floors[name]
-            }
+            scores = score_run(engine.run, reference, self.setup.inputs.comparer).outputs
+            bounds = {name: score.similarity_bound for name, score in scores.items() if self._goals.floors[name]}
             return None if self._goals.passes(point.measurement.scores.with_bounds(bounds)) else bounds
         return None
 
@@ -163,13 +158,11 @@ class Search:
         return findings
 
     def _run_trials(self, problem: Problem, findings: Findings, budget: range) -> None:
-        problem = problem.pinning(
-            mask_makers(problem.model, self.setup.reference) & problem.move.moved(findings.in_range)
-        )
+        masks = mask_makers(problem.model, self.setup.reference) & problem.move.moved(findings.in_range)
+        problem = problem.widening(problem.model.mask(findings.wide)).pinning(masks)
         if self._policy.answer_is_free or self._counterexamples:
-            answer = Space(problem, findings.faults).candidate(
-                findings.answer, "mend" if self._counterexamples else "bisection"
-            )
+            space = Space(problem, findings.faults)
+            answer = space.candidate(findings.answer, "mend" if self._counterexamples else "bisection")
             self._loop.ensure(self.meters[0], answer, sys.maxsize if self._counterexamples else budget.stop)
         planner = Planner(self.setup, problem, findings, self.meters[0], budget)
         self.worker.progress.stage("Trials", max(budget.stop - sum(trial.counts for trial in self._study.trials()), 0))

@@ -70,10 +70,8 @@ class Standings:
 
     def unnamed_steering(self, point: Point) -> int:
         """Returns how many samples had a part in choosing the point, and were stored without their keys."""
-        data = self.study.description.data
-        if not self.study.description.identity.is_current:
-            return data.count * (data.source == "real")
-        return self.checks.unnamed.get(point.origin, 0)
+        study = self.study.description
+        return self.checks.unnamed.get(point.origin, 0) if study.identity.is_current else study.data.real_count
 
     def concluded(self, point: Point, look: Look) -> Look:
         """Returns a look with every failure that is known of its point. No later look erases one."""

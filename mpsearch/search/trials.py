@@ -90,10 +90,9 @@ class TrialLoop:
         log.debug("Trial %d (%s): %s", number, candidate.origin, point.measurement.model_dump_json())
         self._worker.progress.advance()
         goals = self._setup.problem.goals
-        kept = {
-            other.trial for other in pareto_front(with_checks([*points, point], self._study.checks(), goals), goals)
-        }
-        meter.discard([p.assignment for p in (*points, point) if p.trial not in kept and p.origin != "fp32"])
+        points = with_checks([*points, point], self._study.checks(), goals)
+        kept = {other.trial for other in pareto_front(points, goals)}
+        meter.discard([other.assignment for other in points if other.trial not in kept and other.origin != "fp32"])
 
     def _measure(self, meter: Meter, candidate: Candidate, points: Sequence[Point]) -> Measurement:
         unusable = fp32.measurement.scores.unusable if (fp32 := find_origin(points, "fp32")) else {}

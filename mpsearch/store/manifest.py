@@ -33,7 +33,7 @@ from mpsearch.records.manifest import (
 )
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
-from mpsearch.rewrite.exponents import ADDED
+from mpsearch.rewrite.exponents import ADDED, replay
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.similarity.comparer import default_floor
 from mpsearch.system.files import file_digest, read_text, refuse_database, write_atomically
@@ -116,37 +116,25 @@ class Manifest(Record):
 
 def _has_failed(result: Outcome) -> bool:
     """Judges a manifest from before the status by its figures. Of several floors, only the lowest is sure to bind."""
-    floor = min(
-        [
-            result.min_similarity,
-            *result.output_floor.values(),
-            *map(default_floor, result.metric_settings.output_metric.values()),
-        ]
-    )
-    task = result.task
+    defaults = map(default_floor, result.metric_settings.output_metric.values())
+    floor, task = min([result.min_similarity, *result.output_floor.values(), *defaults]), result.task
     drops = task and (task.value is None or max(task.fp32 - task.value, task.validation or 0) > task.max_drop + 1e-9)
     return bool(drops) or any(x is not None and x < floor for x in (result.similarity, result.validation_similarity))
 
 
 def require_shippable(manifest: Manifest, allow_failed: bool) -> None:
     """Raises InputError for a manifest that has failed, and warns of one that has not passed."""
-    result = manifest.result
+    result, failed = manifest.result, "The manifest has failed: its model is wrong on some input."
     if result.status == "failed" and not allow_failed:
-        raise InputError(
-            "The manifest has failed: its model is wrong on some input. Search again with that input in --data, "
-            "choose another point with `mpsearch select`, or pass --allow-failed."
-        )
+        fix = "Search again with that input in --data, choose another point with `mpsearch select`"
+        raise InputError(f"{failed} {fix}, or pass --allow-failed.")
     if result.status == "failed":
-        log.warning("The manifest has failed: its model is wrong on some input.")
+        log.warning(failed)
     elif result.checked_sha256 not in (None, manifest.precisions_sha256):
-        log.warning(
-            "The manifest is unproven, since its precisions were edited after the check. Run `mpsearch verify`."
-        )
+        log.warning("The manifest is unproven: its precisions were edited after the check. Run `mpsearch verify`.")
     elif result.status == "unproven":
-        log.warning(
-            "The manifest is unproven: it was checked on %d unseen inputs. Run `mpsearch verify` on more.",
-            result.evidence.unseen,
-        )
+        unseen = result.evidence.unseen
+        log.warning("The manifest is unproven: it was checked on %d unseen inputs. Run `mpsearch verify`.", unseen)
 
 
 def _table(key: str, records: Sequence[Record]) -> str:
@@ -205,9 +193,8 @@ GivenPath = str | os.PathLike[str]
 GivenManifest = Manifest | GivenPath
 
 
-def as_manifest(given: GivenManifest) -> tuple[Manifest, list[Path]]:
-    """Returns the manifest, and its file if it has one."""
-    return (given, []) if isinstance(given, Manifest) else (Manifest.load(given), [Path(given)])
+def as_manifest(given: GivenManifest) -> Manifest:
+    return given if isinstance(given, Manifest) else Manifest.load(given)
 
 
 def require_libraries(manifest: Manifest, options: Options, *kinds: LibraryKind) -> None:
@@ -246,6 +233,17 @@ def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tu
         # Without these, each new weight gets the scales of its own peaks.
         scales = tuple(item for item in scales if item.method != "fit")
     return as_searched(model, manifest.build, scales), found
+
+
+def load_to_ship(
+    given: GivenManifest, path: Path, allow_new_weights: bool, allow_failed: bool
+) -> tuple[Manifest, Model, ModelIdentity, list[Path]]:
+    """Returns the manifest, its model with the exponents, that model's identity, and the files that were read."""
+    manifest = as_manifest(given)
+    require_shippable(manifest, allow_failed)
+    model, identity = load_matching(manifest, path, allow_new_weights)
+    files = [*model.files, *(() if isinstance(given, Manifest) else [Path(given)])]
+    return manifest, replay(model, manifest.exponents).model, identity, files
 
 
 def write_model(model: Model, manifest: Manifest, path: Path) -> None:

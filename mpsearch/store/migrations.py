@@ -9,12 +9,10 @@ from mpsearch.records.measurement import OutputScore, Scores
 
 def scores_of(similarities: Mapping[str, float], stress: str | None = None) -> Scores:
     """Returns the scores of a check that kept only the lowest similarity of each output."""
-    outputs = {
-        name: OutputScore(
-            similarity=1 if stress else value, similarity_bound=value, worst_stress=(stress, value) if stress else None
-        )
-        for name, value in similarities.items()
-    }
+    outputs = {}
+    for name, value in similarities.items():
+        worst = (stress, value) if stress else None
+        outputs[name] = OutputScore(similarity=1 if stress else value, similarity_bound=value, worst_stress=worst)
     return Scores(outputs=outputs, noise=0)
 
 

@@ -9,11 +9,7 @@ from pathlib import Path
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.measurement import Environment, Origin, pareto_front
-from mpsearch.records.study import (
-    RESCALED,
-    Description,
-    Identity,
-)
+from mpsearch.records.study import RESCALED, Description, Identity
 from mpsearch.store.database import Database, holds_mpsearch_study
 from mpsearch.store.folder import OutputFolder
 from mpsearch.store.study import StoredStudy, find_studies
@@ -42,11 +38,7 @@ def open_study(folder: OutputFolder, storage: str | None) -> Iterator[StoredStud
         author = None if ledger else author_of(folder, database)
         known = ledger or (author.description if author else None)
         # A run that stopped before it made its own study leaves the ledger naming that one.
-        found = (
-            list(related(database, known.identity if known else next(iter(studies.values())).identity))
-            if studies
-            else []
-        )
+        found = list(related(database, (known or next(iter(studies.values()))).identity)) if studies else []
         latest = [item for item in found if item.description.identity.method == found[0].description.identity.method]
         named = [item for item in found if known and item.description.identity == known.identity]
         if not (known or (len(latest) == 1 and len(found) == len(studies))) or not found:
@@ -57,9 +49,8 @@ def open_study(folder: OutputFolder, storage: str | None) -> Iterator[StoredStud
 def author_of(folder: OutputFolder, database: Database) -> StoredStudy | None:
     """Returns the study that wrote the folder's results, which only the hidden ledger says otherwise."""
     studies = (StoredStudy(database, name, item) for name, item in find_studies(database).items())
-    return next(
-        (item for item in studies if not item.description.identity.is_first and folder.holds(item.published())), None
-    )
+    authors = (item for item in studies if not item.description.identity.is_first and folder.holds(item.published()))
+    return next(authors, None)
 
 
 def related(database: Database, identity: Identity) -> list[StoredStudy]:
@@ -126,11 +117,7 @@ def resume_or_create(database: Database, description: Description, objectives: l
         return found
     for other in others:
         current = other.description.identity.marked() == identity.marked()
-        log.info(
-            "Keeping study %s, which has %d finished trials. %s, so the search goes on in a new study beside it, "
-            "from its front.",
-            other.description.identity.name,
-            len(other.points()),
-            "These goals need other settings" if current else "An earlier release scored them in another way",
-        )
+        kept = f"Keeping study {other.description.identity.name}, which has {len(other.points())} finished trials"
+        why = "These goals need other settings" if current else "An earlier release scored them in another way"
+        log.info("%s. %s, so the search goes on in a new study beside it, from its front.", kept, why)
     return StoredStudy.create(database, description, objectives)

@@ -80,7 +80,7 @@ def test_verify_checks_an_engines_fingerprint_first(manifest, cli, stand_in, mon
     arguments = "model.onnx", "--data", "data", "--engine", engine
     assert "gpu: recorded L4, now stand-in" in cli("verify", manifest, *arguments).stdout and not log.exists()
     slow = edited(manifest, lambda content: content["result"].update(target_qps=1000))
-    assert "short of 1,000" in cli("verify", slow, *arguments, status=3).stdout
+    assert "short of the target of 1,000" in cli("verify", slow, *arguments, status=3).stdout
     other = edited(manifest, lambda content: content["layers"][0].update(precision="fp32"))
     assert "other layer precisions" in cli("verify", other, *arguments, status=2).stderr
     engine.write_bytes(b"tampered")

@@ -139,9 +139,8 @@ class GatedModel:
             for precision in self._precisions:
                 rows += [self._model.constant_in(name, precision, item).astype(np.float32) for item in (False, True)]
             self._tables[name] = self._graph.constant(np.stack([*rows, round_to_tf32(values)]))
-        row = (graph := self._graph.inner()).op(
-            "Gather", self._inputs[ROWS], np.array(len(self._constant_reads), np.int64)
-        )
+        graph = self._graph.inner()
+        row = graph.op("Gather", self._inputs[ROWS], np.array(len(self._constant_reads), np.int64))
         self._constant_reads.append(read)
         return [*graph.proto.node, helper.make_node("Gather", [self._tables[name], row], [result])]
 

@@ -15,9 +15,7 @@ def seeds(state: State, earlier: Sequence[tuple[Assignment, Origin]]) -> Iterato
     yield problem.model.all_fp32(), "fp32"
     yield problem.model.all_fp16(), "all-fp16"
     yield findings.answer, "bisection"
-    yield from (
-        (problem.permitted(assignment), origin) for assignment, origin in earlier if origin != "layer-precisions"
-    )
+    yield from ((problem.permitted(seed), origin) for seed, origin in earlier if origin != "layer-precisions")
     # Where the cost model sees no gain, the device may still disagree.
     if move.moved(findings.answer).sum() * 2 < (in_range := move.moved(findings.in_range)).sum():
         widest = move.apply(in_range & ~problem.model.mask(node for fault in findings.faults for node in fault.nodes))
