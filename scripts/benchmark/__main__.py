@@ -11,7 +11,7 @@ texts     the default winners for text on hundreds of further sentences, and on 
 padding   batches of padded text, with the default metric and with unpadded
 examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
 timings   the cost model against a CSV file of TensorRT latencies: give its path in place of a model
-splits    wav2vec2 on short clips, with three splits of its samples
+bounds    the stated failure rate beside the true one, on 20 random splits of MiniLM's texts: no-rate, or rate
 speed     the search's time on long models, beside AutoCast
 front     hypervolume, beside exhaustive search, TPE and NSGA-II
 memory    peak memory with a model over 2 GB, and with 1,000 samples
@@ -20,6 +20,7 @@ workers   trial rate of four workers beside one (a simulation)
 
 import argparse
 import importlib
+import inspect
 import sys
 from pathlib import Path
 
@@ -38,7 +39,7 @@ JOBS = (
     "padding",
     "examples",
     "timings",
-    "splits",
+    "bounds",
     "speed",
     "front",
     "memory",
@@ -62,7 +63,7 @@ if unknown := set(arguments.names) - known:
 if arguments.job == "export":
     for name in arguments.names or NAMES:
         print(exported(name))
-elif arguments.job in ("peers", "emulation", "gpu", "rescaling", "quantization", "texts", "padding", "examples"):
+elif inspect.signature(job.main).parameters:
     job.main(arguments.names)
 else:
     job.main()

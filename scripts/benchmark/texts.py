@@ -12,6 +12,7 @@ from tests.graphs import samples_in
 
 MODELS = "minilm", "t5-small-encoder"
 FLOOR, WIDTH = 0.99, 48
+LENGTHS = WIDTH, 6, 4, 3
 
 
 def as_row(sample: dict, length: int = WIDTH) -> dict:
@@ -21,21 +22,25 @@ def as_row(sample: dict, length: int = WIDTH) -> dict:
     return {name: np.pad(values[:, kept], ((0, 0), (0, WIDTH - len(kept)))) for name, values in sample.items()}
 
 
-def distinct_rows(samples: list[dict], length: int) -> list[dict]:
+def distinct_rows(samples: list[dict], length: int = WIDTH) -> list[dict]:
     return list({row["input_ids"].tobytes(): row for row in (as_row(sample, length) for sample in samples)}.values())
+
+
+def more_sentences(name: str) -> list[dict]:
+    folder = exported(f"{name}-64")
+    return samples_in(folder / "heldout") + samples_in(folder / "further")
 
 
 def main(names: list[str]) -> None:
     print("| Model | Tokens at most | Texts | Median / worst | Below the floor | Without padded positions |")
     print("|---|--:|--:|--:|--:|--:|")
     for name in names or MODELS:
-        model, more = load_model(exported(name) / "model.onnx"), exported(f"{name}-64")
+        model, sentences = load_model(exported(name) / "model.onnx"), more_sentences(name)
         shutil.rmtree(out := RUNS / name / "texts", ignore_errors=True)
         flags = "--config", ROOT / "studies" / f"{name}.toml", "--no-build-check", "--out", out
         timed(mpsearch("optimize", *flags), out.with_suffix(".log"))
         exact, run = PlainSession(model).run, emulated(model.path, out)
-        sentences = samples_in(more / "heldout") + samples_in(more / "further")
-        for length in (WIDTH, 6, 4, 3):
+        for length in LENGTHS:
             rows = distinct_rows(sentences, length)
             found = np.array([errors(exact, run, row) for row in rows])
             below, whole = (~(found <= 1 - FLOOR)).sum(0), found[:, 0]

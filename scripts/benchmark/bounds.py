@@ -1,0 +1,52 @@
+"""Whether the stated bound holds on a real model: MiniLM is searched on random splits of one population of texts.
+
+The texts that a search was not given show its winner's true failure rate. They are scored by the plain relative L2.
+"""
+
+import functools
+import shutil
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from environments import RUNS, exported
+from texts import FLOOR, LENGTHS, distinct_rows, more_sentences
+from winners import emulated, errors
+
+import mpsearch
+from mpsearch.backends.onnxruntime.cpu import PlainSession
+from mpsearch.model.load import load_model
+
+SPLITS, SAMPLES = 20, 250
+CASES = {"no-rate": None, "rate": 0.1}
+MODELS = ()
+
+
+def splits(name: str, rate: float | None) -> Iterator[dict]:
+    model, sentences = exported("minilm") / "model.onnx", more_sentences("minilm")
+    rows = distinct_rows([row for length in LENGTHS for row in distinct_rows(sentences, length)])
+    session, outcomes = PlainSession(load_model(model)), {}
+    exact = functools.cache(lambda index: session.run(rows[index]))
+    for seed in range(SPLITS):
+        given, further = np.split(np.random.default_rng(seed).permutation(len(rows)), [SAMPLES])
+        shutil.rmtree(out := RUNS / "bounds" / name / str(seed), ignore_errors=True)
+        settings = {"backend": "emulate", "metric": "l2", "trials": 3, "build_check": False, "max_failure_rate": rate}
+        manifest = mpsearch.optimize(model, data=[rows[index] for index in given], out=out, **settings).manifest
+        known, run = outcomes.setdefault((manifest.precisions_sha256, manifest.build.tf32), {}), emulated(model, out)
+        for index in set(further) - set(known):
+            known[index] = not errors(lambda _, index=index: exact(index), run, rows[index])[0] <= 1 - FLOOR
+        result = manifest.result
+        yield {
+            "status": result.status,
+            "fp16_mac_share": result.fp16_mac_share,
+            **result.evidence.model_dump(exclude={"confidence"}),
+            "further": len(further),
+            "true_rate": np.mean([known[index] for index in further]),
+        }
+
+
+def main(names: list[str]) -> None:
+    for name in names or CASES:
+        table = pd.DataFrame(splits(name, CASES[name]))
+        print(f"--max-failure-rate: {CASES[name]}", table.to_string(), sep="\n")
+        print(f"The bound holds in {(~(table.true_rate > table.failure_rate)).sum()} of {SPLITS} splits.", flush=True)
