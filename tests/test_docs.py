@@ -83,7 +83,8 @@ def has_commands(page):
 @pytest.mark.parametrize("page", list(filter(has_commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, cli, request):
     calibrates = re.search(r"^mpsearch optimize .*int8", page.read_text(), re.MULTILINE)
-    write_what_the_reader_has(takes_text=page.name == "similarity.md", count=16 if calibrates else 4)
+    count = 71 if page.name == "safety.md" else 16 if calibrates else 4
+    write_what_the_reader_has(takes_text=page.name == "similarity.md", count=count)
     if not calibrates and re.search(r"^mpsearch \w+ .*\bout(/| --port)", page.read_text(), re.MULTILINE):
         cli("optimize", "model.onnx", "--data", "samples", "--out", "out")
     for kind, text in blocks(page):

@@ -24,7 +24,7 @@ from mpsearch.store.manifest import Fingerprint
 from tests.graphs import normal, parse, save
 from tests.processes import ROOT
 
-V1, V2 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2"))
+V1, V2, V3 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2", "v3"))
 RESCALED, DECODER, QUANTIZED = (V2 / name for name in ("rescaled", "decoder", "calibrated"))
 TEXT = """g (float[n,32] x, float[n,1] gain) => (float[n,32] y) <int64[1] last = {-1}> {
     [first] a = MatMul(x, w) [scale] b = Mul(a, gain) [square] c = Mul(b, b) [mean] d = ReduceMean(c, last)
@@ -162,12 +162,12 @@ def test_select_exports_another_point(manifest, cli):
 def test_the_published_schema_is_current_and_fits(manifest):
     schema = json.loads((ROOT / "docs" / "manifest.schema.json").read_text())
     assert schema == mpsearch.Manifest.model_json_schema()
-    for path in (manifest, *(folder / "manifest.json" for folder in (V1, V2, RESCALED, DECODER, QUANTIZED))):
+    for path in (manifest, *(folder / "manifest.json" for folder in (V1, V2, V3, RESCALED, DECODER, QUANTIZED))):
         jsonschema.validate(json.loads(path.read_text()), schema)
     assert sum('"op_type"' in line for line in manifest.read_text().splitlines()) == 7
 
 
-@pytest.mark.parametrize("folder", [V1, V2, RESCALED, DECODER], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [V1, V2, V3, RESCALED, DECODER], ids=lambda folder: folder.name)
 def test_a_stored_manifest_applies_unchanged(folder):
     applied = mpsearch.apply(folder / "manifest.json", folder / "model.onnx", "mixed.onnx")
     assert applied.read_bytes() == (folder / "mixed.onnx").read_bytes()
@@ -212,6 +212,19 @@ def test_a_study_with_scales_opens_selects_and_resumes(cli):
     resumed, stored = (mpsearch.Manifest.load(Path(folder, "manifest.json")) for folder in ("out", "stored"))
     assert [item.scale for item in resumed.scales] == [item.scale for item in stored.scales]
     assert any(item.smoothing for item in stored.scales)
+
+
+def test_a_version_3_study_keeps_its_counterexample_and_its_looks(cli):
+    shutil.copytree(V3, "v3")
+    Path("out").mkdir()
+    shutil.copy(V3 / "study.db", "out")
+    stored = mpsearch.Manifest.load(V3 / "manifest.json")
+    assert (stored.result.status, stored.result.evidence.unseen) == ("passed", 159)
+    selected = mpsearch.select("out", model="v3/model.onnx", data="v3/samples.npy").manifest
+    assert (selected.layers, selected.result.evidence.unseen) == (stored.layers, 159)
+    assert "samples.npy[200]" in cli("select", "out", "--model", "v3/model.onnx", "--trial", 1, status=3).stdout
+    cli("optimize", "--config", "v3/study.toml", "--out", "out")
+    assert mpsearch.Manifest.load("out/manifest.json").result.evidence == stored.result.evidence
 
 
 def test_a_version_1_study_opens_selects_and_resumes(cli):

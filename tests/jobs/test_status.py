@@ -13,6 +13,8 @@ from mpsearch.evidence.bounds import rate_bound
 from mpsearch.records.errors import CandidateError
 from mpsearch.search.meters import EmulatedMeter
 from mpsearch.search.stages import Search
+from mpsearch.store.folder import OutputFolder
+from mpsearch.store.studies import open_study
 from tests.graphs import normal, parse, save
 
 SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}
@@ -154,6 +156,11 @@ def test_select_runs_no_python_file_that_is_not_named_again():
     assert shown(mpsearch.optimize(squares(), data="samples.py:make", trials=4, **SHARE))[0] == "passed"
     Path("ran").unlink()
     assert shown(mpsearch.select("out"))[0] == "unproven" and not Path("ran").exists()
+    with open_study(OutputFolder(Path("out")), None) as study:
+        Path("samples.py:make").touch()
+        study.save(study.request().model_copy(update={"data": ("samples.py:make",)}))
+    assert shown(mpsearch.select("out"))[0] == "unproven" and not Path("ran").exists()
+    Path("samples.py:make").unlink()
     assert shown(mpsearch.select("out", data="samples.py:make"))[0] == "passed"
 
 

@@ -105,7 +105,7 @@ def test_selecting_a_beaten_trial_keeps_the_whole_front(searched, cli):
 
 def test_a_stricter_floor_names_what_the_margin_excludes_and_blames_no_engine(searched, cli):
     fastest = searched.front.iloc[0]
-    output = cli("select", "out", "--min-similarity", fastest["similarity"] - 1e-6).stdout
+    output = cli("select", "out", "--min-similarity", 1 - 1.2 * (1 - fastest["similarity"])).stdout
     assert re.search(rf"as not safe: trials? {fastest['trial']}\b.* too near the floor", output)
     assert {reason.partition(":")[0] for reason in reasons()} >= {"accuracy", "overflow"}
     assert not any("engine" in reason or "goals are met" in reason for reason in reasons())

@@ -5,7 +5,7 @@ import pytest
 import typer.main
 
 from mpsearch.cli.definition import read_definition
-from mpsearch.cli.flags import gather
+from mpsearch.cli.flags import gather_with_model
 from mpsearch.cli.main import app
 from mpsearch.records.errors import InputError
 from mpsearch.records.options import Options, make_options
@@ -27,7 +27,7 @@ devices = [0, 1]
 def test_a_definition_holds_paths_relative_to_itself_and_flags_win(tmp_path, encoding):
     path = tmp_path / "study.toml"
     path.write_text(DEFINITION, encoding, newline="\r\n")
-    model, options = gather({"config": path, "min_similarity": 0.8, "seed": None})
+    model, options = gather_with_model(None, {"config": path, "min_similarity": 0.8, "seed": None})
     assert (model, options.metric) == (tmp_path / "m.onnx", f"{tmp_path}/score.py:f")
     assert options.data == (f"{tmp_path}/a", f"{tmp_path}/feed.py:make")
     assert (options.min_similarity, options.tf32, options.devices, options.shapes) == (
@@ -72,7 +72,6 @@ def test_every_option_has_a_flag_and_the_printed_command_sets_it_again():
         "seed": 3,
     }
     words = shlex.split(optimize_command(Path("m.onnx"), make_options(settings)))
-    assert (
-        gather(command.make_context("optimize", words[2:]).params)[1].model_dump()
-        == make_options(settings).model_dump()
-    )
+    given = command.make_context("optimize", words[2:]).params
+    model, _ = given.pop("model"), given.pop("as_json")
+    assert gather_with_model(model, given)[1].model_dump() == make_options(settings).model_dump()
