@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 
 @takes(
-    """rescale calibration calibration_cache fp32 data shapes min_shapes max_shapes input_range seed min_similarity
+    """calibration calibration_cache fp32 data shapes min_shapes max_shapes input_range seed min_similarity
     metric threshold rtol atol output_metric output_floor ignore_output labels task feed_back steps max_drop fp16_io
     backend gpu devices workspace optimization_level tf32 plugins custom_ops config""",
+    rescale="Debug the rescaled and centred model. Default: the model as it is.",
     accumulate="fp32 gives every layer an FP32 accumulator.",
     out="Where to save faults. Default: studies/<model>-debug.",
 )

@@ -59,7 +59,7 @@ _FLAGS: dict[str, tuple[Any, str, str | None, str]] = {
     "feed_back": (list[str], SIMILARITY, "OUTPUT=INPUT", "An output that is an input of the next call. Repeatable."),
     "steps": (int, SIMILARITY, "N", "With --feed-back, the number of calls. Default: 100."),
     "accumulate": (str, SEARCH, "A", "auto (default): FP32 accumulators where needed. fp32: all. fp16: none."),
-    "rescale": (bool, SEARCH, None, "Scale weights by exact powers of two, so that values fit FP16."),
+    "rescale": (bool, SEARCH, None, "Scale weights by powers of two and centre keys, where that wins. Default: on."),
     "calibration": (str, SEARCH, "M", "For 8-bit scales: entropy, percentile, max, or auto (default), their best."),
     "calibration_cache": (Path, SEARCH, "FILE", "Take the 8-bit scales from this TensorRT cache."),
     "fp32": (list[str], SEARCH, "NODES", "Pin nodes to FP32: a name, glob, op type or range (200:500). Repeatable."),
@@ -98,7 +98,7 @@ def takes(names: str = " ".join(_FLAGS), **texts: str) -> Callable[[Callable[...
         *parameters, _ = signature(command).parameters.values()
         for name in (name for name in _FLAGS if name in names.split() or name in texts):
             (kind, panel, metavar, text), word = _FLAGS[name], name.replace("_", "-")
-            spelling = f"--{word}" + f"/--no-{word}" * (name in ("tf32", "build_check"))
+            spelling = f"--{word}" + f"/--no-{word}" * (name in ("tf32", "build_check", "rescale"))
             annotation = Annotated[kind | None, flag(panel, texts.get(name, text), metavar, spelling)]  # type: ignore[valid-type]
             parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
             command.__annotations__[name] = annotation

@@ -33,7 +33,8 @@ def demo(
 
         gather(given := given | {"out": out})
         model, data, unseen = write_demo(out)
-        options = gather(given | {"data": [data], "validate_data": [unseen]})
+        # Rescaling would mend the planted faults, and the demo is there to show how they are found.
+        options = gather(given | {"data": [data], "validate_data": [unseen], "rescale": False})
         _optimize(screen, model, options, optimize_command(model, options))
 
 

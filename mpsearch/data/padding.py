@@ -83,7 +83,7 @@ class Padding:
                 yield CaseInput("with zero padding", "padding", sample | padded)
             return
         for count in _SHORT_TEXTS if self._texts else ():
-            yield CaseInput(f"with a text of {count} tokens", "padding", self._cut(sample, count), short_text=True)
+            yield CaseInput(f"with a text of {count} tokens", "padding", self._cut(sample, count))
         if not self._texts:
             yield CaseInput("with all but one position padded", "padding", self._cut(sample, 1))
         if self.masks:

@@ -22,7 +22,7 @@ from mpsearch.system.progress import Progress
 
 _MOST_STEPS = 64
 _MOST_ROUNDS = 200
-_RESCALE = "--rescale does that where it can."
+_RESCALE = "`mpsearch optimize` does that where it can."
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def _texts(
                 text[name] = (array * used).astype(array.dtype)
             elif LENGTH_NAME.search(name):
                 text[name] = np.asarray(np.minimum(array, count))
-        yield CaseInput(f"with a padded text of {count} tokens", "padding", sample | text, short_text=True)
+        yield CaseInput(f"with a padded text of {count} tokens", "padding", sample | text)
 
 
 def _extreme_ids(model: Model, spec: InputSpec, like: Array, rng: np.random.Generator) -> Array:

@@ -135,7 +135,7 @@ class Subject:
     def counterexamples(self, ids: Iterable[str]) -> Iterator[CaseInput]:
         """Yields the samples and the rolled copies of these ids that are not yet among the counterexamples."""
         pool, cases = self.inputs.samples.data, self.reference.cases
-        for key in dict.fromkeys(ids):
+        for key in dict.fromkeys(item.removesuffix("!") for item in ids):
             if key in pool.entries and f"{key}!" not in cases:
                 given = pool[key]
                 yield CaseInput(f"with the values of {given.label}", "counterexample", given.sample, id=f"{key}!")

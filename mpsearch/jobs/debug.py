@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 import shlex
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -27,15 +26,15 @@ from mpsearch.observe.reference import open_cpu
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import FP16, FP32, QUANTIZED, Precision
-from mpsearch.records.manifest import Scaling
+from mpsearch.records.manifest import Mends, Scaling
 from mpsearch.records.measurement import SimilaritySource
 from mpsearch.records.options import Options
 from mpsearch.records.study import FaultKind
 from mpsearch.report.tables import furthest_first
 from mpsearch.report.verdict import NOTHING_TO_RESCALE
-from mpsearch.rewrite.exponents import replay
+from mpsearch.rewrite.exponents import mended
 from mpsearch.rewrite.mixed import write_mixed
-from mpsearch.search.rescaling import find_rescaling
+from mpsearch.search.rescaling import find_mends
 from mpsearch.search.survey import survey_model
 from mpsearch.similarity.comparer import same_scale
 from mpsearch.store.command import flags
@@ -102,8 +101,8 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         options = options.model_copy(update={"metric": "allclose", "min_similarity": 1 - (request.ntol or 0)})
     _refuse_unused_flags(options, request)
     manifest = Manifest.load(request.manifest) if request.manifest else None
-    original, exponents = _model(path, options, manifest, progress)
-    model = replay(original, exponents).model
+    original, mends = _model(path, options, manifest, progress)
+    model = mended(original, mends) if mends else original
     if request.calibrates:
         inputs = _calibrated(model, options, request.precision, progress)
         assignment, options = _subject(inputs.model, options, request, manifest)
@@ -116,9 +115,9 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
     assignment, pool = assignment.only(model.flexible), inputs.samples.data
     # Every sample is debugged, but for those that set the scales.
     seen = [pool[key] for key in pool.entries if key not in inputs.samples.calibrating]
-    original, on_cpu = with_ends_of(original, model) if exponents else model, open_cpu(model, options.custom_ops)
+    original, on_cpu = with_ends_of(original, model) if mends else model, open_cpu(model, options.custom_ops)
     inputs = replace(inputs, model=original, samples=replace(inputs.samples, seen=seen))
-    run = open_cpu(original, options.custom_ops) if exponents else on_cpu
+    run = open_cpu(original, options.custom_ops) if mends else on_cpu
     observer, kinds = Observer(original, run, True, options.custom_ops), manifest and manifest.result.output_kinds
     # A manifest was promised to hold with more padding. The inputs of a saved fault are inner tensors, which have none.
     subject = observe(inputs, observer, progress, kinds or None, pads=bool(manifest))
@@ -146,12 +145,12 @@ def debug(path: Path, options: Options, request: DebugRequest, progress: Progres
         similarity_source=environment.similarity_source,
         problems=problems,
         faults=[_save(comparator, fault, numbers[fault.case], out) for fault in found],
-        rescaled=furthest_first(exponents),
+        rescaled=furthest_first(mends.exponents if mends else ()),
     )
 
 
 def _refuse_unused_flags(options: Options, request: DebugRequest) -> None:
-    if request.calibrates and options.rescale:
+    if request.calibrates and options.asks_to_rescale:
         raise InputError(f"--precision {request.precision} leaves all floats in FP32, which needs no --rescale.")
     if options.calibration_cache and not request.calibrates:
         raise InputError("--calibration-cache is for --precision int8 or fp8, with no --manifest. Drop it.")
@@ -166,20 +165,17 @@ def _calibrated(model: Model, options: Options, precision: Precision, progress: 
     return inputs
 
 
-def _model(
-    path: Path, options: Options, manifest: Manifest | None, progress: Progress
-) -> tuple[Model, Sequence[Scaling]]:
-    """Returns the original model, and the manifest's exponents or those that `--rescale` finds."""
-    if manifest and options.rescale:
+def _model(path: Path, options: Options, manifest: Manifest | None, progress: Progress) -> tuple[Model, Mends | None]:
+    """Returns the original model, and the manifest's mends or those that `--rescale` finds."""
+    if manifest and options.asks_to_rescale:
         raise InputError("--manifest has its own exponents, or none. Drop --rescale.")
     model = load_matching(manifest, path, allow_new_weights=False)[0] if manifest else load_model(path)
-    exponents = manifest.exponents if manifest else ()
-    if options.rescale:
-        if found := find_rescaling(survey_model(load_inputs(model, options), progress), Deadline(), progress):
-            exponents = found.exponents
-        else:
-            log.info(NOTHING_TO_RESCALE)
-    return model, exponents
+    if not options.asks_to_rescale:
+        return model, manifest if manifest and (manifest.exponents or manifest.centred) else None
+    found = find_mends(survey_model(load_inputs(model, options), progress), Deadline(), progress, must_win=False)
+    if not found:
+        log.info(NOTHING_TO_RESCALE)
+    return model, found.rescaling if found else None
 
 
 def _subject(
@@ -196,7 +192,7 @@ def _subject(
         assignment = model.all_fp32().with_pairs(model.supporting(request.precision), request.precision)
     else:
         # An epsilon that is scaled down relies on being clamped, as it is in a search.
-        saturate = request.saturate or options.rescale
+        saturate = request.saturate or options.asks_to_rescale
         assignment = Assignment.of(model.supporting(request.precision), saturate, request.precision)
     if options.accumulate != "auto":
         sums = model.can_widen & (options.accumulate == "fp32")

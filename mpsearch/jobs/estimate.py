@@ -25,7 +25,7 @@ from mpsearch.records.formats import FP32
 from mpsearch.records.manifest import BuildSettings
 from mpsearch.records.measurement import QpsSource
 from mpsearch.records.options import Options, only
-from mpsearch.rewrite.exponents import replay
+from mpsearch.rewrite.exponents import mended
 from mpsearch.store.manifest import Manifest, as_manifest, load_matching
 
 ADDED_CASTS = "added Casts"
@@ -77,7 +77,7 @@ def run_estimate(
     card, names = (None if options.gpu else card_in(searched)) or find_card(options.gpu), _format_names(formats)
     for name in names:
         require_format(card, name)
-    model = replay(load_matching(manifest, path, False)[0], manifest.exponents).model if manifest else load_model(path)
+    model = mended(load_matching(manifest, path, False)[0], manifest) if manifest else load_model(path)
     shapes, traced = _trace(model, options, recorded)
     tf32 = recorded.tf32 if recorded and "tf32" not in options.model_fields_set else options.tf32
     roofline, kernels = (

@@ -22,7 +22,7 @@ from mpsearch.records.measurement import Choice
 from mpsearch.records.options import Options, with_settings
 from mpsearch.report import verdict
 from mpsearch.report.publish import Interrupted, Result, SearchResult
-from mpsearch.search.rescaling import beats_any_unscaled, find_rescaling, is_better, rescaled_survey
+from mpsearch.search.rescaling import beats_any_unscaled, find_mends, is_better, mended_survey
 from mpsearch.search.setup import prepare
 from mpsearch.search.stages import Search
 from mpsearch.search.survey import Survey, require_something_to_search, survey_model
@@ -107,12 +107,15 @@ def _best_search(
     def choice_of(search: Search) -> Choice | None:
         return standings.choose() if (standings := workspace.standings(search)) else None
 
-    rescales = survey.subject.inputs.options.rescale
-    with deadline.limited(None):
-        rescaling = (workspace.recorded_rescaling() or find_rescaling(survey, deadline, progress)) if rescales else None
-    with searched(rescaled_survey(survey, rescaling) if rescaling else survey) as first, ExitStack() as stack:
-        best, notes = first, [verdict.NOTHING_TO_RESCALE] * (rescales and not rescaling)
-        if rescaling and (choice := choice_of(first)) and not beats_any_unscaled(first.setup, choice):
+    options, mended = survey.subject.inputs.options, None
+    if options.may_rescale:
+        with deadline.limited(None):
+            recorded = workspace.recorded_rescaling()
+            mended = mended_survey(survey, recorded, progress) if recorded else find_mends(survey, deadline, progress)
+    with searched(mended or survey) as first, ExitStack() as stack:
+        best, notes = first, [verdict.NOTHING_TO_RESCALE] * (options.asks_to_rescale and not mended)
+        original = survey.subject.inputs.model
+        if mended and (choice := choice_of(first)) and not beats_any_unscaled(first.setup, choice, original):
             log.info("The original model might do as well, so it is searched too.")
             for meter in first.meters:
                 meter.close()

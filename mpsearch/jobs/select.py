@@ -26,7 +26,7 @@ from mpsearch.records.options import Options, make_options, only
 from mpsearch.records.study import Description, Request
 from mpsearch.report.page import Remarks
 from mpsearch.report.publish import Result, SearchResult, publish
-from mpsearch.rewrite.exponents import replay
+from mpsearch.rewrite.exponents import mended
 from mpsearch.search.standings import Standings
 from mpsearch.search.winner import Examiner, settle
 from mpsearch.similarity.comparer import make_goals, with_output_names
@@ -76,7 +76,7 @@ def run_select(
         model = as_searched(model, description.build, description.scales)
         if options.model_fields_set & {"metric", "output_metric", "task"} and not _sources(options, request):
             raise InputError("select cannot change the metric or the task. Name the study's own only with samples.")
-        scaled, inputs = replay(model, description.exponents).model, [*model.files, *files_read(options)]
+        scaled, inputs = mended(model, description), [*model.files, *files_read(options)]
         standings = Standings.of(scaled, study, request, _known_checks(study, source))
         standings.choose(trial)
         (subject, warnings), stack = _subject(model, description, request, options, progress), ExitStack()

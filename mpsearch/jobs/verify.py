@@ -26,7 +26,7 @@ from mpsearch.records.measurement import Environment, Scores, SimilaritySource, 
 from mpsearch.records.options import Options, only
 from mpsearch.report.engine_layers import about_engine
 from mpsearch.report.verdict import missed_by, not_checked, status_in_words
-from mpsearch.rewrite.exponents import replay
+from mpsearch.rewrite.exponents import mended
 from mpsearch.search.choice import missed_target
 from mpsearch.similarity.comparer import with_output_names
 from mpsearch.similarity.task import task_outcome
@@ -95,8 +95,8 @@ def run_verify(
         raise InputError("verify needs samples. Pass them with --data.")
     manifest, engine_file = as_manifest(given), Path(file) if file else None
     model, identity = load_matching(manifest, path, new_weights)
-    # The reference comes from the original, so the exponents are checked too.
-    scaled = replay(model, manifest.exponents).model
+    # The reference comes from the original, so the mends are checked too.
+    scaled = mended(model, manifest)
     assignment, recorded, build = from_layers(scaled, manifest.layers), manifest.environment, manifest.build
     if engine_file:
         fingerprint = _check_fingerprint(engine_file, identity.sha256, manifest)
@@ -120,7 +120,7 @@ def run_verify(
     kinds = manifest.result.output_kinds if identity.sha256 == manifest.model.sha256 else {}
     subject, assignment = observe_recorded(inputs, kinds, progress), assignment.only(scaled.flexible)
     goals, data, target = subject.comparer.goals, manifest.data, manifest.result.target_qps
-    changed = assignment.precisions or manifest.exponents or build.fp16_io or build.replaces_pairs
+    changed = assignment.precisions or manifest.exponents or manifest.centred or build.fp16_io or build.replaces_pairs
     rounds = build.tf32 and platform.kernels.tf32 and any(node.kind is Kind.HEAVY for node in model.nodes)
     unnamed = data.real_count * (data.steered is None)
     claim = Claim(data.steered or frozenset(), unnamed, exact=not (changed or rounds), named=True)

@@ -174,7 +174,6 @@ class Workspace:
                 *notes,
                 *advice.judgement_of_list(setup, choice, standings.points),
                 *advice.on_choices(setup, choice, reasons),
-                *(() if options.rescale else advice.to_rescale(setup, choice, reasons, deadline)),
                 *advice.on_fp16_io(setup, choice, reasons),
                 *advice.on_padding(setup, choice, study.findings(setup.problem.move.target), deadline),
             ]

@@ -43,6 +43,7 @@ class Guards:
         self._guard_positions()
         self._guard_shapes(outputs)
         self._guard_counts()
+        self._guard_class_offsets()
 
     @property
     def held(self) -> dict[int, Reason]:
@@ -115,6 +116,20 @@ class Guards:
                 reason = Cause.COUNT(user=user.name)
                 for node in (user, *self._guard_back(user.reads, seen, reason, floats_only=True)):
                     self._held.setdefault(node.position, reason)
+
+    def _guard_class_offsets(self) -> None:
+        """Boxes are moved far apart by their class, so that one NMS serves all. Samples may lack the far classes."""
+        model = self._model
+
+        def is_late(name: str) -> bool:
+            return model.is_float(name) and name in model.writer and model.writer[name].kind is not Kind.HEAVY
+
+        for user in (node for node in model.nodes if is_standard(node.proto, "NonMaxSuppression")):
+            before = set(filter(is_late, reachable(user.reads[:1], self._sources, is_late)))
+            casts = (name for name in before if model.writer[name].op_type in ("Cast", "CastLike"))
+            classes = (name for name in casts if model.dtypes.get(model.writer[name].reads[0]) in _INDEX_TYPES)
+            for name in reachable(classes, self._users, before.__contains__):
+                self._held.setdefault(model.writer[name].position, Cause.CLASS_OFFSET(user=user.name))
 
 
 def _in_slots(node: Node, table: dict[str, tuple[int, ...]]) -> list[str]:

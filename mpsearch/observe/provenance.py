@@ -1,4 +1,4 @@
-"""Reads from the FP32 tensors of a sample what the default metric needs: rankings, levels and near ties."""
+"""Reads from a sample's FP32 tensors what the default metric needs: rankings, levels, near ties, detections."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from mpsearch.backends.onnxruntime.cpu import PartSession
 from mpsearch.model.endings import Ending, Endings
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.protos import is_standard
+from mpsearch.observe.detections import Detector
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.formats import Array
 from mpsearch.records.signature import Outputs
@@ -24,6 +25,7 @@ class ProvenanceReader:
     def __init__(self, model: Model) -> None:
         self.model, self.endings = model, Endings(model)
         self._levels, self._choices = self.endings.of_levels(), self.endings.of_choices()
+        self.detector = Detector(model, self.endings.learned)
         self._sessions: dict[Ending, PartSession] = {}
         self._rankers = [n for n in model.nodes if n.owner is None and is_standard(n.proto, "TopK") and model.runs(n)]
 
@@ -32,12 +34,15 @@ class ProvenanceReader:
         """The inner tensors that a run must return whole."""
         ranked = (name for node in self._rankers for name in (node.reads[0], node.writes[0]))
         scores = (self.model.writer[name].reads[0] for name in self._choices.starts)
-        names = dict.fromkeys([*ranked, *scores, *self._levels.reads, *self._choices.reads])
+        names = dict.fromkeys([*ranked, *scores, *self._levels.reads, *self._choices.reads, *self.detector.reads])
         return [name for name in names if name in self.model.writer]
 
     def read(self, tensors: Outputs) -> Provenance:
         """An engine gives no inner tensors, and so shows nothing."""
-        return Provenance(dict(self._rankings(tensors)), self._levels_of(tensors), self._alternatives(tensors))
+        # A level belongs to the rows that FP32 kept, and a detector's may be others.
+        levels = {name: item for name, item in self._levels_of(tensors).items() if name not in self.detector.outputs}
+        detections = self.detector.detections(tensors)
+        return Provenance(dict(self._rankings(tensors)), levels, self._alternatives(tensors), detections)
 
     def _rankings(self, tensors: Outputs) -> Iterator[tuple[str, Ranked]]:
         for node in self._rankers:

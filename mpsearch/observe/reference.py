@@ -68,6 +68,11 @@ class Case(CaseInput):
     provenance: Provenance
     calls: Calls | None = None
 
+    def expected(self, comparer: Comparer, actual: Outputs) -> Outputs:
+        """Returns FP32's outputs, with a detector's rows matched to the candidate's."""
+        matched = (item.matching(actual) for item in self.provenance.detections if comparer.allows_near_ties(item.axes))
+        return self.outputs | {name: rows for found in matched for name, rows in found.items()}
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -180,10 +185,10 @@ class Reference:
         return worst_of_calls(rows()), last
 
     def compare(self, comparer: Comparer, case: Case, actual: Outputs) -> Row:
+        expected, used = case.expected(comparer, actual), self.padding.used_rows(case.sample)
         if case.finite_only:
-            return comparer.finite_row(case.outputs, actual)
-        comparer, used = comparer.unpadded() if case.short_text else comparer, self.padding.used_rows(case.sample)
-        return comparer.row(case.sample, case.outputs, actual, case.provenance, used, self.batch.outputs)
+            return comparer.finite_row(expected, actual)
+        return comparer.row(case.sample, expected, actual, case.provenance, used, self.batch.outputs)
 
     def extra_seconds(self, ids: Iterable[str]) -> float:
         """How much longer than ordinary samples these cases take, by estimate."""
@@ -211,7 +216,7 @@ def task_score(comparer: Comparer, cases: Sequence[Case], results: Mapping[str, 
     samples, ids = [case.sample for case in cases], tuple(case.id for case in cases)
     if ids not in task.fp32_figures:
         task.fp32_figures[ids] = task.figures(samples, [case.outputs for case in cases])
-    rows = (comparer.finite_row(case.outputs, results[case.id]) for case in cases)
+    rows = (comparer.finite_row(case.expected(comparer, results[case.id]), results[case.id]) for case in cases)
     usable = all(item.similarity for row in rows for item in row.values())
     return task.score(task.fp32_figures[ids], task.figures(samples, [results[key] for key in ids]) if usable else None)
 

@@ -1,6 +1,6 @@
 """The parts of a manifest. See docs/manifest.md."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Protocol
 
 from pydantic import Field
 
@@ -65,7 +65,7 @@ class OutputKind(Record):
     parts: tuple[Part, ...] = ()
     fillers: tuple[Filler, ...] = ()
     ranking: Ranking | None = None
-    positions: Positions | None = Field(None, description="Only the metric unpadded reads this.")
+    positions: Positions | None = Field(None, description="Where the errors at padded positions count less.")
 
     version: int = Field(1, description="It rises when outputs are read in a new way. An older kind is read again.")
 
@@ -116,6 +116,25 @@ class Scaling(Record):
     @property
     def scaled_peak(self) -> float | None:
         return None if self.peak is None else self.peak * 2.0 ** self.writes[0]
+
+
+class Centring(Record):
+    """A constant that is taken off a projection's result. It is 0 wherever that is not a key of attention."""
+
+    layer: str
+    ratio: float = Field(1.0, description="By which factor it shrinks the keys on the samples.")
+    shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(description="It broadcasts to the layer's result.")
+    mean: tuple[Annotated[float, Field(ge=-1e30, le=1e30)], ...]
+
+
+class Mends(Protocol):
+    """The exact changes to a model's weights. The exponents are those of the centred model."""
+
+    @property
+    def centred(self) -> tuple[Centring, ...]: ...
+
+    @property
+    def exponents(self) -> tuple[Scaling, ...]: ...
 
 
 Step = Annotated[float, Field(ge=1e-30, le=1e30, strict=True)]

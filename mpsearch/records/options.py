@@ -145,7 +145,7 @@ class Options(BaseModel):
     accumulate: Accumulate = "auto"
     calibration: CalibrationMethod = "auto"
     calibration_cache: Path | None = None
-    rescale: bool = False
+    rescale: bool = True
     fp32: Words = ()
     fp16: Words = ()
     fp16_io: Words = ()
@@ -185,6 +185,15 @@ class Options(BaseModel):
             raise ValueError("give a number or text, not true or false")
         return value
 
+    @property
+    def asks_to_rescale(self) -> bool:
+        return self.rescale and "rescale" in self.model_fields_set
+
+    @property
+    def may_rescale(self) -> bool:
+        """A list of precisions is about the model as it is, so it is rescaled only on request."""
+        return self.asks_to_rescale or (self.rescale and FP16 in self.precisions and not self.layer_precisions)
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.target_qps is not None and self.objective == "fp16-share":
@@ -195,7 +204,7 @@ class Options(BaseModel):
             raise ValueError("--devices names a GPU twice")
         if self.fp16 and FP16 not in self.precisions:
             raise ValueError("--fp16 pins layers to a format that --precisions leaves out")
-        if self.rescale and FP16 not in self.precisions:
+        if self.asks_to_rescale and FP16 not in self.precisions:
             raise ValueError("--rescale brings values into the range of FP16, which --precisions leaves out")
         if self.fp16_io and FP16 not in self.precisions:
             raise ValueError("--fp16-io asks for a format that --precisions leaves out")

@@ -27,6 +27,7 @@ class Cause(Enum):
     POSITIONS = "computes positions, which FP16 holds only up to 2048"
     INDEX = "computes an index, a shape or a scale for '{user}'"
     SHAPE = "computes {what} of '{user}'"
+    CLASS_OFFSET = "moves boxes apart by their class for '{user}', which FP16 is too coarse for"
     COUNT = "computes a count that '{user}' compares, and FP16 counts only up to 2048"
     DECISION = "decision: feeds '{node}', whose samples come within {margin:.2g} of a tie; tipping a tie there {harm}"
     UNSEEN_DECISION = "decision: feeds '{node}', whose ties cannot be tried, and may do harm when they tip"

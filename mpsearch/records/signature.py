@@ -62,8 +62,6 @@ class CaseInput:
     sample: Sample
     finite_only: bool = False
     """Nobody reads its results, so they need only be finite."""
-    short_text: bool = False
-    """It is nearly all padding, which may be far more fragile there than in any of the user's samples."""
     seconds: float = 0.0
     """For a corner that is larger than the samples: about how long two cores take to emulate it."""
     id: str = ""

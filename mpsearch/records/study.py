@@ -11,6 +11,7 @@ from mpsearch.records.base import PackedAssignment, PackedFloats, Record
 from mpsearch.records.formats import DEFAULT_PRECISIONS, FP16, Precision
 from mpsearch.records.manifest import (
     BuildSettings,
+    Centring,
     DataIdentity,
     MetricSettings,
     ModelIdentity,
@@ -126,9 +127,10 @@ class Profile(Record):
 class Rescaling(Record):
     """How the model of a study was made from the user's."""
 
+    centred: tuple[Centring, ...] = ()
     exponents: tuple[Scaling, ...]
     mended: tuple[str, ...]
-    """The nodes whose values they bring into range."""
+    """The nodes whose values they bring into range, or free of an offset."""
     unscaled_price: float
     """By the objective's prices, the least that any assignment can cost without them."""
 
@@ -206,6 +208,10 @@ class Description(Record):
     """What the samples and the stress cases do not cover."""
     drop_when_broken: float | None = None
     """By how much the task's figure falls for outputs that say nothing; None if that is unknown."""
+
+    @property
+    def centred(self) -> tuple[Centring, ...]:
+        return self.rescaling.centred if self.rescaling else ()
 
     @property
     def exponents(self) -> tuple[Scaling, ...]:

@@ -84,7 +84,9 @@ def manifest_of(winner: Winner, warnings: Sequence[str] = ()) -> Manifest:
 
     steered = None if standings.unnamed_steering(point) else standings.checks.all_steered
     manifest = Manifest(
-        format_version=format_version(
+        format_version=3
+        if description.centred
+        else format_version(
             [*point.assignment.precisions, *(node.fixed for node in standings.model.nodes if node.fixed)],
             point.assignment.wide_flags,
             description.exponents,
@@ -98,6 +100,7 @@ def manifest_of(winner: Winner, warnings: Sequence[str] = ()) -> Manifest:
         environment=description.environment,
         saturated_constants=tuple(name for name in clamped if clamped[name]),
         underflowing_constants=tuple(name for name in clamped if not clamped[name]),
+        centred=description.centred,
         exponents=description.exponents,
         scales=tuple(
             item if is_used(item) else item.without_smoothing()

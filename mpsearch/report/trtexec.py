@@ -47,10 +47,10 @@ def weakly_typed(manifest: Manifest, original: str, plugins: Sequence[Path] = ()
     """Returns the arguments for trtexec 8.4 to 10.x, which ignores a layer name that it does not find."""
     arguments = Arguments([f"--onnx={original}"])
     kept = [layer for layer in manifest.original_layers if layer.precision is not FP16 or layer.accumulator]
-    if manifest.exponents:
+    if manifest.exponents or manifest.centred:
         arguments.problems.append(
             "the manifest rescales the model, and trtexec reads the original, whose values do not fit these "
-            "precisions. Use --format trtexec, or search without --rescale"
+            "precisions. Use --format trtexec, or search with --no-rescale"
         )
     if manifest.used_scales:
         arguments.problems.append("8-bit layers need the Q/DQ pairs of mixed.onnx. Use --format trtexec")

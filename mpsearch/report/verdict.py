@@ -23,8 +23,8 @@ TF32_DROPPED = (
 )
 EARLIER_RELEASE = "An earlier release made this study, and tried less than this one. Run `mpsearch optimize` again."
 TIMED_OUT = "--timeout ended the search before it had an answer, so FP32 is exported. Run it again with more time."
-NOTHING_TO_RESCALE = "--rescale found nothing that an exponent mends, so no weight was scaled."
-RESCALING_WON_NOTHING = "The rescaled model was searched too, and did no better. So no weight was scaled."
+NOTHING_TO_RESCALE = "--rescale found nothing to mend, so no weight was changed."
+RESCALING_WON_NOTHING = "The rescaled model was searched too, and did no better. So no weight was changed."
 RESCALING_NOT_COMPARED = (
     "Warning: The search of the original model did not finish, and might do better. Run the same command again."
 )
@@ -152,8 +152,13 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
         yield f"Similarity is that of the worst of {steps:,} calls, with {some(state, 3)} fed back."
     if ends := manifest.build.fp16_io:
         yield f"These inputs and outputs are FP16, in the baselines too: {some(ends, 4)}."
+    if centred := manifest.centred:
+        yield (
+            f"The mean key is taken off in {len(centred):,} of the attention layers, whose keys were up to "
+            f"{max(item.ratio for item in centred):.3g} times as large with it. Softmax ignores that shift."
+        )
     if manifest.exponents:
-        added = len(manifest.layers) - len(manifest.original_layers)
+        added = sum(layer.op_type == "Mul" for layer in {*manifest.layers} - {*manifest.original_layers})
         yield (
             f"Powers of two rescale {len(manifest.exponents):,} of the nodes, with {added or 'no'} added "
             f"Mul{'s' * (added > 1)}. In FP32 that changes no output on your samples. The baselines are rescaled too."

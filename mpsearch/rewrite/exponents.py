@@ -19,7 +19,8 @@ from mpsearch.model.protos import Namer, all_graphs, bodies, clone, replace_node
 from mpsearch.model.scaling import is_weight, operands, rule_of
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import Array
-from mpsearch.records.manifest import Scale, Scaling
+from mpsearch.records.manifest import Mends, Scale, Scaling
+from mpsearch.rewrite.centring import centre
 
 ADDED = "#rescale"
 """The name of an added Mul is that of the node before it, with this."""
@@ -36,6 +37,11 @@ class Rescaled:
     """What each tensor holds, unless it is the original's of that name, unchanged."""
 
 
+def mended(model: Model, mends: Mends) -> Model:
+    """Returns the model as a manifest or a study has changed it."""
+    return replay(centre(model, mends.centred), mends.exponents).model
+
+
 def replay(model: Model, scalings: Sequence[Scaling]) -> Rescaled:
     """Applies recorded exponents. They may have been edited by hand, so any that would change a result are refused."""
     exponents: dict[int, Sequence[int]] = {}
@@ -49,7 +55,7 @@ def replay(model: Model, scalings: Sequence[Scaling]) -> Rescaled:
         if not counted or not rule_of(model, node).holds(given):
             raise InputError(
                 f"The manifest's exponents for '{item.layer}' would change the result of that {node.op_type}. "
-                "Restore the line, or search again with --rescale."
+                "Restore the line, or search again."
             )
     return rescale(model, exponents)
 
@@ -134,9 +140,7 @@ class _Rewriter:
             with np.errstate(over="raise"):
                 return np.asarray(np.ldexp(self._model.constants[name], exponent))
         except FloatingPointError:
-            raise InputError(
-                f"The weight '{name}' times 2^{exponent} is too large for FP32. Search again with --rescale."
-            ) from None
+            raise InputError(f"The weight '{name}' times 2^{exponent} is too large for FP32. Search again.") from None
 
     def _rewire(self, graph: onnx.GraphProto) -> None:
         nodes = list(self._muls(info.name for info in graph.input))

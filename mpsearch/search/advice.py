@@ -10,71 +10,25 @@ from functools import partial
 import numpy as np
 
 from mpsearch.mend.clamping import masked_nodes
-from mpsearch.mend.rescaling.exponents import find_parts
-from mpsearch.mend.rescaling.proof import to_scalings
 from mpsearch.model.ends import fp32_ends, with_fp16_io
-from mpsearch.model.layers import carry_over
 from mpsearch.observe.feedback import likely_states
-from mpsearch.records.assignment import Assignment
-from mpsearch.records.errors import MpsearchError, first_flags, some
+from mpsearch.records.errors import first_flags, some
 from mpsearch.records.formats import FORMATS, FP16, Mask
 from mpsearch.records.measurement import NOTABLE_GAIN, Choice, Goals, Point, Scores
 from mpsearch.records.names import as_globs
 from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
-from mpsearch.records.study import Findings, Rescaling
+from mpsearch.records.study import Findings
 from mpsearch.rewrite.lowering import Lowering
-from mpsearch.search.localization.needs import find_ranges
 from mpsearch.search.localization.noise import NoiseModel
-from mpsearch.search.padded_errors import spoiled_by_padding
 from mpsearch.search.problem import Problem
-from mpsearch.search.rescaling import rescaled_survey
-from mpsearch.search.setup import Setup, prepare
+from mpsearch.search.setup import Setup
 from mpsearch.search.tradeoff import cheapest, make_ladder
 from mpsearch.similarity.metrics import AUTO, UNPADDED
-from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
+from mpsearch.system.progress import Deadline, OutOfTimeError
 
-_OF_RANGE = (
-    *(Cause.OVERFLOW, Cause.NEAR_OVERFLOW, Cause.EXTRAPOLATED_OVERFLOW, Cause.SUM_OVERFLOW),
-    *(Cause.UNDERFLOW, Cause.CONSTANT_RANGE),
-)
 _OF_SPEED = (Cause.CASTS_COST_MORE, Cause.NO_GAIN, Cause.NOT_CHOSEN)
 _LARGE_GAIN = 0.05
 """A flag that changes the caller's types, or that weakens the promise, is suggested only for this much."""
-
-
-def to_rescale(setup: Setup, choice: Choice, reasons: Mapping[int, Reason], deadline: Deadline) -> Iterator[str]:
-    """Finds the exponents, and emulates the chosen point with the mended nodes in FP16 on two samples."""
-    problem, chosen, model = setup.problem, choice.point.assignment.unquantized, setup.problem.model
-    faulty, slow = _with_causes(setup, reasons, *_OF_RANGE), _with_causes(setup, reasons, *_OF_SPEED)
-    if any(node.owner is not None for node in model.nodes):
-        # The search cannot see the ranges inside a body, and takes their faults for rounding.
-        faulty |= _with_causes(setup, reasons, Cause.ROUNDING)
-    if setup.screen is None or FP16 not in problem.precisions or choice.target_status == "met" or not faulty.any():
-        return
-    allowed, before = chosen.where(FP16) | (slow & problem.free), problem.prices.total(chosen)
-
-    def fastest(other: Problem, hoped: Assignment) -> tuple[Assignment, float]:
-        other = other.widening(hoped.wide)
-        moved = cheapest(other.cost, hoped.narrowed, other.forced)
-        return other.move.apply(moved), _gain(problem, before, other.cost.total(moved))
-
-    if fastest(problem, Assignment.of(allowed | faulty).with_wide(chosen.wide))[1] < NOTABLE_GAIN:
-        return
-    with suppress(OutOfTimeError, MpsearchError):
-        deadline.check()
-        ranges = find_ranges(problem, setup.screen.scorer, setup.survey.subject.extrapolation.peaks, faulty)
-        parts = find_parts(model, ranges)
-        if not (mended := model.mask(position for part in parts for position in part.exponents) & faulty).any():
-            return
-        setup.screen.scorer.emulator.forget_weights()
-        rescaling = Rescaling(exponents=to_scalings(model, parts, ranges.spans), mended=(), unscaled_price=before)
-        scaled = prepare(rescaled_survey(setup.survey, rescaling), deadline, Progress())
-        other = scaled.problem.model
-        hoped = carry_over(Assignment.of(allowed | mended).with_wide(chosen.wide), model, other)
-        candidate, gain = fastest(scaled.problem, hoped)
-        if gain >= NOTABLE_GAIN and scaled.screen and not scaled.screen.rejection(candidate.with_wide(other.can_widen)):
-            prize = _gain_in_words(problem, gain)
-            yield f"--rescale would mend the range of {mended.sum():,} of the FP32 layers, and win {prize}."
 
 
 def on_fp16_io(setup: Setup, choice: Choice, reasons: Mapping[int, Reason]) -> Iterator[str]:
@@ -117,8 +71,9 @@ def on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline
     with suppress(OutOfTimeError):
         deadline.check()
         scorers = screen.scorer, screen.scorer.afresh(comparer=comparer.unpadded())
-        if found := spoiled_by_padding(*scorers, fastest, setup.reference.cases, least_load=1):
-            before, after = found
+        whole, used = (partial(scorer.on, fastest, setup.reference.cases) for scorer in scorers)
+        if (load := problem.goals.load(whole())) > 1 and load > 2 * problem.goals.load(used()):
+            before, after = (min(scores().lowest.values()) for scores in (whole, used))
             yield (
                 f"The fastest assignment comes down to {before:.4g} (emulated), but only to {after:.4g} without the "
                 f"padded positions of {some(padded)}. If you never read those, --metric {UNPADDED} could win up to "

@@ -1,9 +1,13 @@
-"""Finds the exponents for a search, carries its survey over to the rescaled model, and weighs what that wins."""
+"""Finds the centring and the exponents for a search, carries its survey over, and weighs what they win."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
+from mpsearch.evidence.setup import Subject
+from mpsearch.mend.centring import Offsets
 from mpsearch.mend.rescaling.exponents import Ranges, find_parts
 from mpsearch.mend.rescaling.proof import proven
 from mpsearch.model.graph import Model
@@ -15,32 +19,86 @@ from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import Shape
 from mpsearch.records.study import Rescaling
 from mpsearch.rewrite.exponents import Rescaled, replay
-from mpsearch.search.localization.needs import find_ranges
+from mpsearch.search.localization.needs import find_ranges, harmful, without_range_guards
+from mpsearch.search.localization.ranges import RangeSuspects
+from mpsearch.search.problem import Problem
 from mpsearch.search.setup import Setup, prepare
-from mpsearch.search.survey import Survey
+from mpsearch.search.survey import Survey, centred_survey
 from mpsearch.search.tradeoff import cheapest
 from mpsearch.system.progress import Deadline, Progress
 
+_ROUNDING_OF_FP32 = 0.1
+"""Centring may move FP32's own outputs by this share of the allowed error."""
 log = logging.getLogger(__name__)
 
 
-def find_rescaling(survey: Survey, deadline: Deadline, progress: Progress) -> Rescaling | None:
-    """Returns None if no exponent mends anything. `survey` is that of the original model."""
+def find_mends(survey: Survey, deadline: Deadline, progress: Progress, must_win: bool = True) -> Survey | None:
+    """Returns the survey of the centred and rescaled model, or None if that mends nothing that costs speed."""
     setup = prepare(survey, deadline, progress, ranges_only=True)
     if setup.screen is None:
-        log.warning("--rescale needs the tensors of a run on the CPU, which this model does not allow.")
+        log.debug("Rescaling needs the tensors of a run on the CPU, which this model does not allow.")
         return None
+    offsets, setup = _centring(setup, deadline, progress)
+    assert setup.screen is not None
     progress.stage("Rescaling")
-    problem, scorer = setup.problem, setup.screen.scorer
-    ranges = find_ranges(problem, scorer, survey.subject.extrapolation.peaks)
-    parts = find_parts(problem.model, ranges)
-    if not (exponents := proven(problem.model, parts, ranges.spans, setup.reference, scorer.custom_ops)):
+    problem, scorer, model = setup.problem, setup.screen.scorer, setup.problem.model
+    ranges = find_ranges(problem, scorer, setup.survey.subject.extrapolation.peaks)
+    parts = find_parts(model, ranges)
+    freed, in_range = without_range_guards(problem), model.mask(position for part in parts for position in part.reasons)
+    if must_win and _ties(problem, _least_price(freed, in_range), _least_price(freed, model.mask())):
+        parts, in_range = [], model.mask()
+    if not (exponents := proven(model, parts, ranges.spans, setup.reference, scorer.custom_ops)) and not offsets:
         return None
+    shifted = _named(model, *offsets.values())
     # BF16 could take the nodes whose values are out of range.
-    blocked = _out_of_range(problem.model, ranges) & (BF16 not in problem.precisions)
-    fastest = cheapest(problem.cost, problem.legal(~blocked), problem.forced)
-    mended = tuple(problem.model.nodes[position].name for part in parts for position in part.reasons)
-    return Rescaling(exponents=exponents, mended=mended, unscaled_price=problem.cost.total(fastest))
+    price = _least_price(problem, shifted | (_out_of_range(model, ranges) & (BF16 not in problem.precisions)))
+    mended = tuple(model.nodes[position].name for position in np.flatnonzero(in_range | shifted))
+    rescaling = Rescaling(centred=tuple(offsets), exponents=exponents, mended=mended, unscaled_price=price)
+    return _rescaled_survey(setup.survey, rescaling)
+
+
+def mended_survey(survey: Survey, rescaling: Rescaling, progress: Progress) -> Survey:
+    return _rescaled_survey(centred_survey(survey, rescaling.centred, progress), rescaling)
+
+
+def _centring(setup: Setup, deadline: Deadline, progress: Progress) -> tuple[Offsets, Setup]:
+    """Returns the offsets and the centred model's set-up, if FP16 fails with them and does far better without."""
+    if offsets := setup.survey.offsets:
+        progress.stage("Centring")
+        if (before := _load_in_fp16(setup, _named(setup.problem.model, *offsets.values()))) > 1:
+            survey = centred_survey(setup.survey, tuple(offsets), progress)
+            if _same_in_fp32(setup.survey.subject, survey.subject):
+                centred = prepare(survey, deadline, progress, ranges_only=True)
+                if (after := _load_in_fp16(centred, centred.problem.model.mask())) <= 1 or 2 * after < before:
+                    return offsets, centred
+    return {}, setup
+
+
+def _load_in_fp16(setup: Setup, nodes: Mask) -> float:
+    """Returns the share of the allowed error that FP16 uses in these nodes and in all whose values are in range."""
+    assert setup.screen is not None
+    problem = without_range_guards(setup.problem)
+    in_range = harmful(RangeSuspects.of_range(problem, setup.screen)).in_range()
+    return problem.goals.load(setup.screen.score(problem.move.apply(problem.legal(in_range | nodes))))
+
+
+def _same_in_fp32(original: Subject, centred: Subject) -> bool:
+    reference, comparer, theirs = original.reference, original.comparer, centred.reference.cases
+    shared = (case for case in reference.cases.values() if case.id in theirs)
+    rows = {case.id: reference.compare(comparer, case, theirs[case.id].outputs) for case in shared}
+    return comparer.goals.load(comparer.scores(rows, reference.stress)) <= _ROUNDING_OF_FP32
+
+
+def _named(model: Model, *groups: Iterable[str]) -> Mask:
+    return model.mask(model.by_name[name].position for names in groups for name in names)
+
+
+def _least_price(problem: Problem, blocked: Mask) -> float:
+    return problem.cost.total(cheapest(problem.cost, problem.legal(~blocked), problem.forced))
+
+
+def _ties(problem: Problem, price: float, least: float) -> bool:
+    return price * (1 - TIE) <= least if problem.goals.objective == "qps" else 1 - price >= (1 - least) * (1 - TIE)
 
 
 def _out_of_range(model: Model, ranges: Ranges) -> Mask:
@@ -49,7 +107,7 @@ def _out_of_range(model: Model, ranges: Ranges) -> Mask:
     return model.mask(position for name in large for position in model.touching[name])
 
 
-def rescaled_survey(survey: Survey, rescaling: Rescaling) -> Survey:
+def _rescaled_survey(survey: Survey, rescaling: Rescaling) -> Survey:
     """Rescaling is exact, so nothing has to run again."""
     subject, expected = survey.subject, survey.subject.extrapolation.peaks
     rescaled = replay(original := subject.inputs.model, rescaling.exponents)
@@ -70,7 +128,7 @@ def rescaled_survey(survey: Survey, rescaling: Rescaling) -> Survey:
         moved(survey.guarded),
         moved(survey.near_decisions),
         [(carry_over(seed, original, model), origin) for seed, origin in survey.seeds],
-        rescaling,
+        rescaling=rescaling,
     )
 
 
@@ -88,18 +146,19 @@ def _scaled(reference: Reference, rescaled: Rescaled) -> Reference:
 
 
 def uses_rescaling(setup: Setup, choice: Choice) -> bool:
-    mended, by_name = setup.survey.rescaling.mended if setup.survey.rescaling else (), setup.problem.model.by_name
-    return bool(choice.point.assignment.unquantized.where(FP16)[[by_name[name].position for name in mended]].any())
+    mended = _named(setup.problem.model, setup.survey.rescaling.mended if setup.survey.rescaling else ())
+    return bool(choice.point.assignment.unquantized.where(FP16)[mended].any())
 
 
-def beats_any_unscaled(setup: Setup, choice: Choice) -> bool:
-    """Tells whether a search of the original model could at best tie with this choice for the rescaled one."""
-    rescaling, point, goals = setup.survey.rescaling, choice.point, setup.problem.goals
-    if rescaling is None or not point.qualifies(goals) or not uses_rescaling(setup, choice):
+def beats_any_unscaled(setup: Setup, choice: Choice, original: Model) -> bool:
+    """Tells whether a search of the original model could at best tie with this choice for the mended one."""
+    rescaling, point, problem = setup.survey.rescaling, choice.point, setup.problem
+    if rescaling is None or not point.qualifies(problem.goals) or not uses_rescaling(setup, choice):
         return False
-    price, least = setup.problem.prices.total(point.assignment.unquantized), rescaling.unscaled_price
-    ties = price * (1 - TIE) <= least if goals.objective == "qps" else 1 - price >= (1 - least) * (1 - TIE)
-    return ties or choice.target_status == "met"
+    # Where no node was added, each assignment costs the same in both, and has the smaller error in the mended model.
+    is_free = len(problem.model.nodes) == len(original.nodes) and BF16 not in problem.precisions
+    price = problem.prices.total(point.assignment.unquantized)
+    return is_free or _ties(problem, price, rescaling.unscaled_price) or choice.target_status == "met"
 
 
 def is_better(setup: Setup, choice: Choice, other: Choice | None) -> bool:

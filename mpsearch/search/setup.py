@@ -21,7 +21,6 @@ from mpsearch.records.reasons import OF_CHOICES, Cause, Reason
 from mpsearch.records.signature import Sample
 from mpsearch.search.localization.accumulators import overflow_reasons
 from mpsearch.search.moves import where_shapes_allow
-from mpsearch.search.padded_errors import judging_short_texts
 from mpsearch.search.problem import Problem, always_wide
 from mpsearch.search.screen import EmulatedScorer, Screen
 from mpsearch.search.survey import Survey
@@ -51,7 +50,8 @@ class Setup:
         """Returns the estimate for exact FP32, which an emulated study can give for any floor, if TF32 may go."""
         inputs, model = self.inputs, self.problem.model
         emulated = inputs.platform.environment.qps_source == "estimated"
-        if not (emulated and self.kernels.tf32) or model.fp16_io or "tf32" in inputs.options.model_fields_set:
+        is_changed = model.fp16_io or (self.survey.rescaling and self.survey.rescaling.centred)
+        if not (emulated and self.kernels.tf32) or is_changed or "tf32" in inputs.options.model_fields_set:
             return None
         exact = roofline(model, self.problem.work, inputs.platform.card, replace(self.kernels, tf32=False))
         return 1 / exact.total(model.all_fp32())
@@ -78,10 +78,6 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     progress.stage("Emulator")
     if subject.on_cpu:
         scorer = EmulatedScorer(subject, kernels, deadline, ranges_only)
-        if not ranges_only:
-            with deadline.limited(None):
-                scorer, unjudged = judging_short_texts(scorer)
-            reference, warnings = scorer.reference, (*warnings, *unjudged)
         if kernels.tf32 and "tf32" not in options.model_fields_set and not ranges_only:
             with deadline.limited(None):
                 objection = _objection_to_tf32(scorer, survey.guarded)
@@ -111,7 +107,7 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
         _run_seconds(survey, work),
         survey.near_decisions,
     )
-    subject = replace(subject, inputs=inputs, reference=reference, warnings=warnings)
+    subject = replace(subject, inputs=inputs, warnings=warnings)
     return Setup(replace(survey, subject=subject), problem, seconds, kernels, screen)
 
 

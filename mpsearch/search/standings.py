@@ -62,7 +62,7 @@ class Standings:
     def is_exact(self, point: Point) -> bool:
         """Tells whether the point is the original model in FP32, with TF32 off."""
         description = self.study.description
-        changed = description.exponents or description.build.fp16_io or description.build.replaces_pairs
+        changed = description.rescaling or description.build.fp16_io or description.build.replaces_pairs
         return not (point.assignment.precisions or changed or self.has_tf32(point))
 
     def looks_at(self, point: Point) -> list[Look]:

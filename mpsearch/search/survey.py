@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mpsearch.backends.tensorrt.refusals import refused_nodes
 from mpsearch.evidence.setup import Inputs, Subject, observe
 from mpsearch.mend.calibration.scales import Calibrator
 from mpsearch.mend.calibration.sources import require_same_at_raised_opset, run_calibration, scales_for
+from mpsearch.mend.centring import KeyMeans, Offsets
 from mpsearch.mend.clamping import clamp_with_room
 from mpsearch.model.graph import Model
 from mpsearch.model.layer_precisions import listed_assignment, read_layer_precisions
@@ -24,13 +25,14 @@ from mpsearch.observe.tracing import Trace, trace
 from mpsearch.records.assignment import Assignment
 from mpsearch.records.errors import InputError
 from mpsearch.records.formats import BF16, FORMATS, FP16, quantized_among
-from mpsearch.records.manifest import Scale
+from mpsearch.records.manifest import Centring, Scale
 from mpsearch.records.measurement import Origin
 from mpsearch.records.options import Options
 from mpsearch.records.reasons import Reason
 from mpsearch.records.signature import Outputs
 from mpsearch.records.study import Rescaling
-from mpsearch.rewrite.exponents import replay
+from mpsearch.rewrite.centring import centre
+from mpsearch.rewrite.exponents import mended
 from mpsearch.similarity.metrics import UNPADDED
 from mpsearch.store.manifest import Manifest
 from mpsearch.system.progress import Progress
@@ -48,6 +50,8 @@ class Survey:
     """The nodes that feed a choice whose flip does harm, which stay out of 8 bits."""
     seeds: Sequence[tuple[Assignment, Origin]]
     """The answers of other searches, and what `--layer-precisions` spells out."""
+    offsets: Offsets = field(default_factory=dict)
+    """What centring could take off the keys."""
     rescaling: Rescaling | None = None
     """How the subject's model was made from the user's."""
 
@@ -69,25 +73,44 @@ def require_something_to_search(model: Model) -> None:
 
 def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] = ()) -> Survey:
     """The `recorded` scales of a study take the place of those that calibration finds."""
-    model, samples, options, outputs = inputs.model, inputs.samples, inputs.options, list(inputs.comparer.metrics)
+    options = inputs.options
     # A mistake in a pin or a list is reported before the long work.
-    resolve_pins(model, options.fp32, options.fp16)
+    resolve_pins(inputs.model, options.fp32, options.fp16)
     earlier = [Manifest.load(path) for path in filter(None, [options.from_manifest])]
-    list(_earlier_answers(model, options, earlier))
+    list(_earlier_answers(inputs.model, options, earlier))
+    survey = _survey(inputs, progress, recorded)
+    _log_kinds(survey.subject)
+    return replace(survey, seeds=list(_earlier_answers(survey.subject.inputs.model, options, earlier)))
+
+
+def centred_survey(survey: Survey, centred: Sequence[Centring], progress: Progress) -> Survey:
+    """Surveys the centred model, whose keys and scores have other ranges. Kinds of output and scales stay."""
+    if not centred:
+        return survey
+    inputs, found = survey.subject.inputs, survey.subject.reference.of_kind("counterexample")
+    again = _survey(replace(inputs, model=centre(inputs.model, centred)), progress, inputs.model.scales)
+    seeds = [(carry_over(seed, inputs.model, again.subject.inputs.model), origin) for seed, origin in survey.seeds]
+    return replace(again, subject=again.subject.with_counterexamples(case.id for case in found), seeds=seeds)
+
+
+def _survey(inputs: Inputs, progress: Progress, recorded: Sequence[Scale]) -> Survey:
+    model, samples, options, outputs = inputs.model, inputs.samples, inputs.options, list(inputs.comparer.metrics)
     calibrator, guards = Calibrator(model, quantized_among(options.precisions)), Guards(model, outputs)
-    choices, inner = Choices(model, guards, outputs, options.custom_ops), InnerRanges(model)
+    choices, inner, keys = Choices(model, guards, outputs, options.custom_ops), InnerRanges(model), KeyMeans(model)
 
     def watch(case: Case, tensors: Outputs) -> None:
         choices.observe(case, tensors)
         inner.observe(tensors)
+        if options.may_rescale:
+            keys.observe(tensors)
         if not samples.calibrating:
             calibrator.observe(tensors)
 
     with open_observer(model, inputs.platform, inputs.settings) as observer:
         if calibrator.seen and not observer.on_cpu:
             raise InputError("8-bit scales need the tensors of a run on the CPU, which this model does not allow.")
-        reference = (subject := observe(inputs, observer, progress, watch=watch)).reference
-        if calibrator.seen and samples.calibrating:
+        reference = (subject := observe(inputs, observer, progress, inputs.comparer.kinds, watch)).reference
+        if calibrator.seen and samples.calibrating and not recorded:
             progress.stage("Calibrating", len(samples.calibrating))
             given = map(samples.data.__getitem__, samples.calibrating)
             run_calibration(observer.run, given, calibrator, reference, progress)
@@ -95,10 +118,10 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
             if case.kind != "sample" and not case.seconds:
                 inner.observe({**case.sample, **observer.run(case.sample)})
         shapes = observed_shapes(observer.run, samples.timing)
+        offsets = keys.offsets(observer.run, [case.sample for case in reference.samples])
     del observer
     _require_ends_in_range(subject)
     traced = trace(model, shapes, lambda: samples.timing, options.custom_ops)
-    _log_kinds(subject)
     decided, near_decisions = ({}, {}) if options.max_failure_rate else choices.held(reference, subject.comparer)
     guarded = decided | inner.held(options.headroom) | guards.held | refused_nodes(model)
     model = with_scales(model, recorded or scales_for(calibrator, options, inputs.given))
@@ -109,16 +132,19 @@ def survey_model(inputs: Inputs, progress: Progress, recorded: Sequence[Scale] =
     fused = fused_caveats(model) if inputs.platform.environment.backend == "emulate" else ()
     inputs = replace(subject.inputs, model=model).with_build(clamp_to=model.clamp_to)
     subject = replace(subject, inputs=inputs, warnings=(*subject.warnings, *fused))
-    return Survey(subject, traced, guarded, near_decisions, list(_earlier_answers(model, options, earlier)))
+    return Survey(subject, traced, guarded, near_decisions, (), offsets)
 
 
 def _log_kinds(subject: Subject) -> None:
     for name, kind in subject.comparer.kinds.items():
         words = [kind.describe()]
+        if name in subject.reference.reader.detector.outputs:
+            words.append("in detections that are matched")
         if name in subject.reference.batch.outputs and kind.kind != "labels":
             words.append("for each row of a batch")
-        if subject.comparer.metrics[name] == UNPADDED and (at := kind.positions):
-            words.append(f"without what '{at.marker}' pads along axis {at.axis}")
+        if at := kind.positions:
+            how = "without" if subject.comparer.metrics[name] == UNPADDED else "with less weight on"
+            words.append(f"{how} what '{at.marker}' pads along axis {at.axis}")
         log.info("'%s' is judged as %s.", name, ", ".join(words))
 
 
@@ -136,7 +162,7 @@ def _earlier_answers(
     model: Model, options: Options, manifests: Sequence[Manifest]
 ) -> Iterator[tuple[Assignment, Origin]]:
     for manifest in manifests:
-        theirs = replay(with_scales(replace(model, scales=()), manifest.scales), manifest.exponents).model
+        theirs = mended(with_scales(replace(model, scales=()), manifest.scales), manifest)
         yield carry_over(from_layers(theirs, manifest.layers), theirs, model), "manifest"
     if options.layer_precisions:
         listed = read_layer_precisions(model, options.layer_precisions)

@@ -25,7 +25,7 @@ from mpsearch.similarity.metrics import (
     UserMetric,
     compare,
 )
-from mpsearch.similarity.parts import compare_parts, padded_elements
+from mpsearch.similarity.parts import PADDED_WEIGHT, compare_parts, padded_elements
 from mpsearch.similarity.provenance import Provenance, nearest_alternative
 from mpsearch.similarity.rows import NEAR_TIE, align
 from mpsearch.similarity.task import ACCURACY, Task, require_useful_drop
@@ -149,6 +149,11 @@ class Comparer:
         lenient.metrics = self.metrics | dict.fromkeys(self.automatic, UNPADDED)
         return lenient
 
+    def allows_near_ties(self, outputs: Iterable[str]) -> bool:
+        """Only the default metric does, and no floor that allows less error than a near tie stands for."""
+        judged = (name for name in outputs if name in self.metrics)
+        return all(self.metrics[name] in AUTOMATIC and self.goals.floors[name] <= 1 - NEAR_TIE for name in judged)
+
     def row(
         self,
         sample: Sample,
@@ -169,14 +174,13 @@ class Comparer:
         for name, metric in self.metrics.items():
             want, got = reference[name], actual[name]
             if name in self.kinds and want.size and want.shape == got.shape:
-                kind, batch_axis, unread = self.kinds[name], (batch_axes or {}).get(name), None
-                if metric == UNPADDED and (at := kind.positions) and at.marker in used_rows:
-                    unread = padded_elements(want.shape, used_rows[at.marker], at.axis, batch_axis or 0)
-                # A floor that allows less error than a near tie stands for allows no other choice either.
-                if self.goals.floors[name] <= 1 - NEAR_TIE:
+                kind, batch_axis, padded = self.kinds[name], (batch_axes or {}).get(name), None
+                if (at := kind.positions) and at.marker in used_rows:
+                    padded = padded_elements(want.shape, used_rows[at.marker], at.axis, batch_axis or 0)
+                if self.allows_near_ties([name]):
                     want = nearest_alternative(want, got, provenance.alternatives.get(name, ()), kind.kind == "labels")
-                level = provenance.levels.get(name)
-                row[name] = compare_parts(kind, want, got, list(used_rows.values()), batch_axis, unread, level)
+                level, weight = provenance.levels.get(name), PADDED_WEIGHT * (metric == AUTO)
+                row[name] = compare_parts(kind, want, got, list(used_rows.values()), batch_axis, padded, weight, level)
             else:
                 row[name] = compare(metric, want, got, self._options)
             if name in self._custom and row[name] is not BROKEN:

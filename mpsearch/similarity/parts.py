@@ -22,6 +22,8 @@ _SMALL_BY_CHANCE = 2.0
 """Where a row's elements move together, chance makes some rows this much smaller, with the usual noise."""
 _LEAST_LEVELS = 64
 """Rounded numbers are judged as if they were at least this large, so that one level in a dark image is small."""
+PADDED_WEIGHT = 0.1
+"""By default, the error at padded positions counts this much. Few models read those, and most rare errors lie there."""
 ENDLESS = 1e8
 """A constant filler of this size stands for infinity, so its exact value does not matter."""
 STILL_ENDLESS = 1e4
@@ -70,16 +72,19 @@ def compare_parts(
     actual: Array,
     used_rows: Sequence[Array] = (),
     batch_axis: int | None = None,
-    unread: Array | None = None,
+    padded: Array | None = None,
+    padded_weight: float = 0.0,
     level: Array | None = None,
 ) -> Comparison:
     """Compares two arrays, which must have one shape and at least one element.
 
     `used_rows` marks the positions of the inputs that are not padding. Padding must not thin out their error.
-    Nor may the other rows along `batch_axis` thin out that of one. `unread` elements need only be finite, or fillers.
+    Nor may the other rows along `batch_axis` thin out that of one. The error of the elements that are known to be
+    `padded` counts with `padded_weight`, and they must be finite, or fillers.
     """
     guessed = [] if kind.ranking else _paddings(reference.shape, used_rows, batch_axis)
-    views = [np.zeros((), bool), *guessed] if unread is None else [unread]
+    views = [(left_out, 1.0) for left_out in ([np.zeros((), bool), *guessed] if padded is None else [padded])]
+    views += [(~padded, padded_weight)] if padded is not None and padded_weight and padded.any() else []
     if kind.kind == "labels":
         return _compare_labels(kind, reference, actual, views)
     want, got = np.asarray(reference, float), np.asarray(actual, float)
@@ -92,9 +97,9 @@ def compare_parts(
         return BROKEN
     difference = got - want
     batch_axis = batch_axis if batch_axis is not None and batch_axis < want.ndim else None
-    for padded in views:
-        used, wrong = (np.where(padded, 0, values) if padded.any() else values for values in (want, difference))
-        errors += _part_errors(kind, used, wrong, filled | padded, batch_axis, used_rows, level)
+    for left_out, weight in views:
+        used, wrong = (np.where(left_out, 0, values) if left_out.any() else values for values in (want, difference))
+        errors.append(weight * max(_part_errors(kind, used, wrong, filled | left_out, batch_axis, used_rows, level)))
     error = min(max(errors), 1.0)
     return Comparison(1 - error, error**2)
 
@@ -178,9 +183,11 @@ def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: f
     return relative_l2(want[ordinary], got[ordinary])
 
 
-def _compare_labels(kind: OutputKind, reference: Array, actual: Array, left_out: Sequence[Array]) -> Comparison:
+def _compare_labels(
+    kind: OutputKind, reference: Array, actual: Array, views: Sequence[tuple[Array, float]]
+) -> Comparison:
     equal = np.asarray(reference == actual)
     counted = ~(equal & find_fillers(reference, kind.fillers)) if kind.fillers else np.ones_like(equal)
-    views = [equal[counted & ~padded] for padded in left_out]
-    share = min(float(view.mean()) if view.size else 1.0 for view in views)
-    return Comparison(share, (1 - share) ** 2, max(min(view.size for view in views), 1))
+    judged = [(equal[counted & ~left_out], weight) for left_out, weight in views]
+    error = max(weight * float(1 - view.mean()) if view.size else 0.0 for view, weight in judged)
+    return Comparison(1 - error, error**2, max(min(view.size for view, weight in judged if weight == 1), 1))

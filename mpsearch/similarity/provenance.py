@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpsearch.records.formats import Array
+from mpsearch.similarity.detections import Detections
 from mpsearch.similarity.rows import Ranked
 
 
@@ -25,6 +26,7 @@ class Provenance:
     levels: Mapping[str, Array] = field(default_factory=dict)
     """What each output would be if its learned part were zero. It broadcasts to the output's shape."""
     alternatives: Mapping[str, Sequence[Alternative]] = field(default_factory=dict)
+    detections: Sequence[Detections] = ()
 
 
 def nearest_alternative(reference: Array, actual: Array, alternatives: Sequence[Alternative], exact: bool) -> Array:

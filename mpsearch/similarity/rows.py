@@ -73,7 +73,7 @@ def align(ranked: Ranked, axes: Mapping[str, int], reference: Outputs, actual: O
         for arrays in (reference, actual)
     )
     for index in range(lists if axes else 0):
-        cost = sum(_differences(want[name][index], got[name][index]) for name in axes)
+        cost = sum(differences(want[name][index], got[name][index]) for name in axes)
         order, dropped = _match(np.asarray(cost) / len(axes), ranked, index)
         for name in axes:
             got[name][index] = np.where(dropped, want[name][index], got[name][index][:, order])
@@ -83,7 +83,7 @@ def align(ranked: Ranked, axes: Mapping[str, int], reference: Outputs, actual: O
     }
 
 
-def _differences(want: Array, got: Array) -> Floats:
+def differences(want: Array, got: Array) -> Floats:
     """Returns the distance from each row of the reference to each of the candidate. Both are features by rows."""
     if not is_float(want.dtype) and want.dtype.itemsize > 2:
         return np.asarray(sum(a[:, None] != b for a, b in zip(want, got, strict=True)) / len(want))

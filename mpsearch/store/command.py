@@ -9,11 +9,11 @@ from mpsearch.records.options import Options
 
 
 def flags(options: Options, names: Iterable[str]) -> list[str]:
-    """The flags of those of `names` that are not at their defaults."""
+    """The flags of those of `names` that are not at their defaults. A switch that was named binds, so it stays."""
     words = []
     for name in names:
         value, flag = getattr(options, name), f"--{name.replace('_', '-')}"
-        if value == Options.model_fields[name].default:
+        if value == Options.model_fields[name].default and not (value is True and name in options.model_fields_set):
             continue
         if isinstance(value, bool):
             words.append(flag if value else f"--no-{flag[2:]}")

@@ -23,6 +23,7 @@ from mpsearch.records.errors import InputError, some
 from mpsearch.records.formats import FP32, label
 from mpsearch.records.manifest import (
     BuildSettings,
+    Centring,
     DataIdentity,
     Layer,
     LibraryKind,
@@ -33,13 +34,13 @@ from mpsearch.records.manifest import (
 )
 from mpsearch.records.measurement import Environment
 from mpsearch.records.options import Options
-from mpsearch.rewrite.exponents import ADDED, replay
+from mpsearch.rewrite import centring, exponents
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.similarity.comparer import default_floor
 from mpsearch.system.files import file_digest, read_text, refuse_database, write_atomically
 from mpsearch.system.libraries import require_named
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ log = logging.getLogger(__name__)
 class Manifest(Record):
     """The precision of every layer of one model, with the evidence for it."""
 
-    format_version: Literal[1, 2] = Field(1, description="2 only if a reader of version 1 would build another model.")
+    format_version: Literal[1, 2, 3] = Field(1, description="The lowest whose reader builds the same model.")
     model: ModelIdentity
     result: Outcome
     data: DataIdentity
@@ -55,6 +56,7 @@ class Manifest(Record):
     environment: Environment
     saturated_constants: tuple[str, ...]
     underflowing_constants: tuple[str, ...] = ()
+    centred: tuple[Centring, ...] = ()
     exponents: tuple[Scaling, ...] = ()
     scales: tuple[Scale, ...] = ()
     layers: tuple[Layer, ...]
@@ -87,14 +89,16 @@ class Manifest(Record):
         precisions: list[Any] = sorted(
             [layer.name, layer.precision, *filter(None, [layer.accumulator, layer.float_type])] for layer in self.layers
         )
+        precisions += sorted([item.layer, item.shape, item.mean] for item in self.centred)
         precisions += sorted([item.layer, item.reads, item.writes] for item in self.exponents)
         precisions += sorted([item.layer, item.slot, item.scale, item.smoothing] for item in self.used_scales)
         return hashlib.sha256(json.dumps(precisions).encode()).hexdigest()
 
     @property
     def original_layers(self) -> list[Layer]:
-        """The layers without the Muls that rescaling adds."""
-        return [layer for layer in self.layers if not (self.exponents and layer.generated_name and ADDED in layer.name)]
+        """The layers without those that rescaling and centring add."""
+        marks = [exponents.ADDED] * bool(self.exponents) + [centring.ADDED] * bool(self.centred)
+        return [item for item in self.layers if not (item.generated_name and any(mark in item.name for mark in marks))]
 
     @property
     def used_scales(self) -> list[Scale]:
@@ -107,7 +111,7 @@ class Manifest(Record):
 
     def to_json(self) -> str:
         """JSON for code review: a layer a line, in the model's order."""
-        rows = {"exponents": self.exponents, "scales": self.scales, "layers": self.layers}
+        rows = {"centred": self.centred, "exponents": self.exponents, "scales": self.scales, "layers": self.layers}
         head = json.dumps(self.model_dump(mode="json", exclude=set(rows)), indent=2, ensure_ascii=False)
         head = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), head)
         tables = [_table(key, records) for key, records in rows.items() if records or key == "layers"]
@@ -224,8 +228,8 @@ def load_matching(manifest: Manifest, path: Path, allow_new_weights: bool) -> tu
             difference = describe_difference(model, found, wanted, manifest.original_layers)
             raise InputError(f"{path} is not the manifest's model: {difference}. {fix}")
         log.warning("%s has new weights, so the manifest's figures do not hold for it. Run `mpsearch verify`.", path)
-        if manifest.exponents:
-            log.warning("Its exponents are still exact, but were chosen for the old ranges, which need checking again.")
+        if manifest.exponents or manifest.centred:
+            log.warning("Its rescaling is still exact, but was chosen for the old ranges, which need checking again.")
         if manifest.used_scales:
             log.warning(
                 "Its 8-bit scales were calibrated for the old weights, and may clip. Search again to renew them."
@@ -243,7 +247,7 @@ def load_to_ship(
     require_shippable(manifest, allow_failed)
     model, identity = load_matching(manifest, path, allow_new_weights)
     files = [*model.files, *(() if isinstance(given, Manifest) else [Path(given)])]
-    return manifest, replay(model, manifest.exponents).model, identity, files
+    return manifest, exponents.mended(model, manifest), identity, files
 
 
 def write_model(model: Model, manifest: Manifest, path: Path) -> None:

@@ -106,7 +106,8 @@ def default_folder(model: Path, identity: Identity) -> Path:
 
 def resume_or_create(database: Database, description: Description, objectives: list[str]) -> StoredStudy:
     identity, others = description.identity, list(_of_same_model(database, description.identity))
-    if any(study.description.exponents != description.exponents for study in others):
+    mends = description.centred, description.exponents
+    if any((study.description.centred, study.description.exponents) != mends for study in others):
         raise InputError("Another worker has just started this study with other exponents. Run the command again.")
     if any(item.description.identity.is_current and item.description.scales != description.scales for item in others):
         raise InputError("Another worker has just started this study with other scales. Run the command again.")

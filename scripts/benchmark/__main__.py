@@ -1,6 +1,7 @@
 """The benchmarks behind docs/benchmarks.md. Run as `python scripts/benchmark JOB [MODEL...]`.
 
 export    the real models and their samples, into studies/models
+zoo       16 pretrained models with no flag: status, share of FP16's gain, failure rate and time
 peers     accuracy, FP16 share and estimated QPS, beside AutoCast, onnxconverter-common and plain FP16
 emulation the error of emulated winners on each backend that works here, beside the emulated one
 gpu       the whole search on each backend that works here, with the winner beside its estimate and its emulation
@@ -29,6 +30,7 @@ from environments import NAMES, ROOT, exported
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 JOBS = (
     "export",
+    "zoo",
     "peers",
     "emulation",
     "gpu",

@@ -20,6 +20,7 @@ from mpsearch.model.load import load_model
 SPLITS, SAMPLES = 20, 250
 CASES = {"no-rate": None, "rate": 0.1}
 MODELS = ()
+SETTINGS = {"backend": "emulate", "metric": "l2", "rescale": False, "trials": 3, "build_check": False}
 
 
 def splits(name: str, rate: float | None) -> Iterator[dict]:
@@ -30,7 +31,7 @@ def splits(name: str, rate: float | None) -> Iterator[dict]:
     for seed in range(SPLITS):
         given, further = np.split(np.random.default_rng(seed).permutation(len(rows)), [SAMPLES])
         shutil.rmtree(out := RUNS / "bounds" / name / str(seed), ignore_errors=True)
-        settings = {"backend": "emulate", "metric": "l2", "trials": 3, "build_check": False, "max_failure_rate": rate}
+        settings = SETTINGS | {"max_failure_rate": rate}
         manifest = mpsearch.optimize(model, data=[rows[index] for index in given], out=out, **settings).manifest
         known, run = outcomes.setdefault((manifest.precisions_sha256, manifest.build.tf32), {}), emulated(model, out)
         for index in set(further) - set(known):

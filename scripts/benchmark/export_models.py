@@ -29,27 +29,27 @@ CALIBRATED_SAMPLES = 64
 Samples = list[dict[str, np.ndarray]]
 
 
-class FirstOutput(torch.nn.Module):
-    """Gives a model positional inputs and one output, as the exporter wants them."""
+class FirstOutputs(torch.nn.Module):
+    """Gives a model positional inputs and plain outputs, as the exporter wants them."""
 
-    def __init__(self, model: torch.nn.Module, names: list[str], **fixed: object) -> None:
+    def __init__(self, model: torch.nn.Module, names: list[str], count: int, **fixed: object) -> None:
         super().__init__()
-        self.model, self.names, self.fixed = model, names, fixed
+        self.model, self.names, self.count, self.fixed = model, names, count, fixed
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.fixed)[0]
+    def forward(self, *inputs: torch.Tensor) -> tuple:
+        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.fixed)[: self.count]
 
 
 def export(
-    model: torch.nn.Module, samples: Samples, axes: dict[str, dict[int, str]], path: Path, **fixed: object
+    model: torch.nn.Module, samples: Samples, axes: dict, path: Path, outputs: tuple = ("output",), **fixed: object
 ) -> None:
     names = list(samples[0])
     torch.onnx.export(
-        FirstOutput(model, names, **fixed).eval(),
+        FirstOutputs(model, names, len(outputs), **fixed).eval(),
         tuple(torch.from_numpy(value) for value in samples[0].values()),
         path,
         input_names=names,
-        output_names=["output"],
+        output_names=list(outputs),
         dynamic_axes=axes,
         opset_version=17,
         dynamo=False,

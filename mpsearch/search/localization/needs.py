@@ -10,7 +10,7 @@ from mpsearch.mend.rescaling.exponents import QUIET, Ranges
 from mpsearch.mend.rescaling.spans import measure_spans
 from mpsearch.model.magnitudes import peak
 from mpsearch.model.scaling import operands
-from mpsearch.records.formats import FORMATS, FP16, Mask
+from mpsearch.records.formats import FORMATS, FP16
 from mpsearch.records.reasons import Cause
 from mpsearch.search.localization.accumulators import sum_bound
 from mpsearch.search.localization.ranges import RangeSuspects
@@ -25,31 +25,28 @@ _NOTABLY_QUIET = QUIET / 8
 """A row below this has lost two bits or more."""
 
 
-def find_ranges(
-    problem: Problem, scorer: EmulatedScorer, extrapolated: Mapping[str, float], faulty: Mask | None = None
-) -> Ranges:
-    """If a search has already found the nodes with faults of range, `faulty` saves the experiments."""
+def without_range_guards(problem: Problem) -> Problem:
+    """Returns the problem as mends would leave it. Its wide accumulators keep a running sum from taking any blame."""
+    held = {position: reason for position, reason in problem.held.items() if reason.cause not in _OF_RANGE}
+    return replace(problem, held=held).widening(problem.model.can_widen)
+
+
+def harmful(suspects: RangeSuspects) -> RangeSuspects:
+    suspects.prove(_MOST_EXPERIMENTS)
+    return suspects
+
+
+def find_ranges(problem: Problem, scorer: EmulatedScorer, extrapolated: Mapping[str, float]) -> Ranges:
     model, reference, limit = problem.model, scorer.reference, FORMATS[FP16].largest / scorer.headroom
     spans = measure_spans(model, reference, extrapolated, scorer.custom_ops)
-    held = {position: reason for position, reason in problem.held.items() if reason.cause not in _OF_RANGE}
-    # With wide accumulators, a running sum cannot be taken for a fault of its operands.
-    problem, screen = replace(problem, held=held).widening(model.can_widen), Screen(scorer.afresh())
-
-    def harmful(suspects: RangeSuspects) -> list[str]:
-        if faulty is None:
-            suspects.prove(_MOST_EXPERIMENTS)
-        else:
-            suspects.tensors = [name for name in suspects.tensors if faulty[model.touching[name]].any()]
-        return suspects.tensors
-
+    problem, screen = without_range_guards(problem), Screen(scorer.afresh())
     known = {name: spans[name] for name in model.touching if name in spans}
     inner = {name: span for name, span in known.items() if name not in reference.peaks and name not in model.constants}
     loud = RangeSuspects.of_range(problem, screen, {n: s.loudest_sample for n, s in inner.items() if s.peak > limit})
-    too_large = harmful(loud)
+    too_large = harmful(loud).tensors
     levels = {name: span.typical if name in model.constants else span.quiet for name, span in known.items()}
     rows = {name: known[name].quietest_sample for name, level in levels.items() if level < _NOTABLY_QUIET}
-    offered = loud.in_range() if faulty is None else faulty
-    too_small = harmful(RangeSuspects(replace(problem, offered=offered), screen, list(rows), rows))
+    too_small = harmful(RangeSuspects(replace(problem, offered=loud.in_range()), screen, list(rows), rows)).tensors
 
     tiny = {name for name in too_large if name in model.constants and peak(model.constants[name]) <= limit}
     beside = {name for constant in tiny for at in model.touching[constant] for name in operands(model.nodes[at])}
@@ -57,7 +54,7 @@ def find_ranges(
     bounds = {position: sum_bound(model, model.nodes[position], reference) for position in model.sums.keys() - sums}
     sums |= {position: bound for position, bound in bounds.items() if bound <= limit}
     wide = model.can_widen & (problem.accumulate == "fp32")
-    guarded = (model.nodes[position] for position, reason in held.items() if reason.cause not in _OF_FORMAT)
+    guarded = (model.nodes[position] for position, reason in problem.held.items() if reason.cause not in _OF_FORMAT)
     return Ranges(
         spans=spans,
         too_large={*too_large, *extrapolated},
