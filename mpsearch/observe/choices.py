@@ -74,12 +74,10 @@ class Choices:
         is_matched = all(case.provenance.detections for case in reference.samples)
         judged = detector.choices if is_matched and comparer.allows_near_ties(detector.outputs) else ()
         for node in reversed(self._nodes):
-            if node.position in fp32 or (node.position in floats and _result(node) in clear):
+            if node in judged or node.position in fp32 or (node.position in floats and _result(node) in clear):
                 continue
             if not ties[node]:
-                reason = (
-                    Cause.UNSEEN_DECISION(node=node.name) if node not in judged and self._may_do_harm(node) else None
-                )
+                reason = Cause.UNSEEN_DECISION(node=node.name) if self._may_do_harm(node) else None
             elif harm := self._harm(node, reference, comparer):
                 reason = Cause.DECISION(node=node.name, margin=min(item.distance for item in ties[node]), harm=harm)
             else:

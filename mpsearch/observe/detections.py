@@ -45,6 +45,8 @@ class Detector:
         kept, users = [node.writes[0] for node in found if node.op_type == NMS], reversed_links(links)
         behind = reachable(kept, users)
         related = behind | reachable(kept, links)
+        # A choice that other outputs depend on too is not the detector's own.
+        related -= reachable((name for name in model.compared if name not in behind), links)
         self.choices = {node for node in found if related.intersection(node.writes)}
         self.outputs = [name for name in model.compared if name in behind and model.dtypes.get(name, 0) > 0]
         changed = reachable((name for node in self.choices for name in node.writes), users)
