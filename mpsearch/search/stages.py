@@ -56,7 +56,9 @@ class Search:
             for target, following in zip(targets, [*targets[1:], None], strict=True):
                 with self._deadline.limited(_MOVE_SHARE if following else 1):
                     self.problems[target] = problem
-                    findings = self._localize(problem, orders_front=following not in QUANTIZED)
+                    findings = self._localize(
+                        problem, orders_front=not (following in QUANTIZED or self._counterexamples)
+                    )
                     if findings.has_rounding_faults and not problem.move.quantizes:
                         self._trials = max(self._trials, self._policy.trials_for_rounding)
                     budget = self._budget(targets, findings, spent)

@@ -79,14 +79,14 @@ def compare_parts(
     """Compares two arrays, which must have one shape and at least one element.
 
     `used_rows` marks the positions of the inputs that are not padding. Padding must not thin out their error.
-    Nor may the other rows along `batch_axis` thin out that of one. The error of the elements that are known to be
-    `padded` counts with `padded_weight`, and they must be finite, or fillers.
+    Nor may the other rows along `batch_axis` thin out that of one. Elements that are known to be `padded` must be
+    finite, or fillers, and their plain error counts with `padded_weight`.
     """
     guessed = [] if kind.ranking else _paddings(reference.shape, used_rows, batch_axis)
-    views = [(left_out, 1.0) for left_out in ([np.zeros((), bool), *guessed] if padded is None else [padded])]
-    views += [(~padded, padded_weight)] if padded is not None and padded_weight and padded.any() else []
+    views = [np.zeros((), bool), *guessed] if padded is None else [padded]
     if kind.kind == "labels":
-        return _compare_labels(kind, reference, actual, views)
+        changed = 0.0 if padded is None else float(np.mean(reference[padded] != actual[padded]))
+        return _compare_labels(kind, reference, actual, views, padded_weight * changed)
     want, got = np.asarray(reference, float), np.asarray(actual, float)
     filled, errors = find_fillers(want, kind.fillers), [0.0]
     if filled.any():
@@ -97,9 +97,10 @@ def compare_parts(
         return BROKEN
     difference = got - want
     batch_axis = batch_axis if batch_axis is not None and batch_axis < want.ndim else None
-    for left_out, weight in views:
+    errors += [] if padded is None else [padded_weight * relative_l2(want[padded], got[padded])]
+    for left_out in views:
         used, wrong = (np.where(left_out, 0, values) if left_out.any() else values for values in (want, difference))
-        errors.append(weight * max(_part_errors(kind, used, wrong, filled | left_out, batch_axis, used_rows, level)))
+        errors += _part_errors(kind, used, wrong, filled | left_out, batch_axis, used_rows, level)
     error = min(max(errors), 1.0)
     return Comparison(1 - error, error**2)
 
@@ -184,10 +185,10 @@ def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: f
 
 
 def _compare_labels(
-    kind: OutputKind, reference: Array, actual: Array, views: Sequence[tuple[Array, float]]
+    kind: OutputKind, reference: Array, actual: Array, left_out: Sequence[Array], least_error: float
 ) -> Comparison:
     equal = np.asarray(reference == actual)
     counted = ~(equal & find_fillers(reference, kind.fillers)) if kind.fillers else np.ones_like(equal)
-    judged = [(equal[counted & ~left_out], weight) for left_out, weight in views]
-    error = max(weight * float(1 - view.mean()) if view.size else 0.0 for view, weight in judged)
-    return Comparison(1 - error, error**2, max(min(view.size for view, weight in judged if weight == 1), 1))
+    views = [equal[counted & ~padded] for padded in left_out]
+    share = min([1 - least_error, *(float(view.mean()) for view in views if view.size)])
+    return Comparison(share, (1 - share) ** 2, max(min(view.size for view in views), 1))

@@ -156,8 +156,8 @@ MODELS: dict[str, Callable[[Path], Samples]] = {
     ),
     "dinov2-small": partial(image_model, "facebook/dinov2-small", ENCODER, 112),
     "detr": detr,
-    "ocr-segmenter": partial(paddle_ocr, "ch_PP-OCRv4_det", 256, 256, 6),
-    "ocr-reader": partial(paddle_ocr, "ch_PP-OCRv4_rec", 48, 320, 1),
+    "ocr-segmenter": partial(paddle_ocr, "ch_PP-OCRv4_det", 128, 192, 4),
+    "ocr-reader": partial(paddle_ocr, "ch_PP-OCRv4_rec", 48, 160, 1),
     "wav2vec2-base": wav2vec2,
 }
 

@@ -137,11 +137,11 @@ def test_a_scatter_rounds_after_every_update(op_type, reduction, precision):
     )
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("axis", [np.int64(0), np.int32(1), np.int64(-1)])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 0), (1, 1)])
 def test_a_cumulative_sum_rounds_after_every_term(axis, exclusive, reverse):
     node = f"y = CumSum<exclusive = {exclusive}, reverse = {reverse}>(x, axis)"
-    model = load(parse(f"g (float[a,b,c] x) => (float[a,b,c] y) {{ {node} }}", 14, axis=np.int64(axis)))
+    model = load(parse(f"g (float[a,b,c] x) => (float[a,b,c] y) {{ {node} }}", 14, axis=axis))
     emulator, x = Emulator(model, TENSOR_CORES), np.moveaxis(1 + normal(3000, 2, 3) / 10, 0, axis).copy()
     terms = np.moveaxis(x, axis, 0)[:: -1 if reverse else 1].astype(np.float16)
     sums = np.cumsum([0 * terms[0], *terms], 0)[slice(-1) if exclusive else slice(1, None)]

@@ -56,7 +56,8 @@ class Stepwise:
         return graph.op("Cast", narrow, to=TensorProto.FLOAT)
 
     def _cumulative(self, graph: GraphBuilder) -> str:
-        axis, shape = graph.op("Reshape", self._reads[1], [1]), graph.op("Shape", self._reads[0])
+        axis = graph.op("Cast", graph.op("Reshape", self._reads[1], [1]), to=_INT64)
+        shape = graph.op("Shape", self._reads[0])
         length = graph.op("Gather", shape, axis)
         before = graph.op("ReduceProd", graph.op("Concat", [1], graph.op("Slice", shape, [0], axis), axis=0))
         terms = graph.op("Reshape", self._reads[0], graph.op("Concat", before, length, [-1], axis=0))

@@ -180,6 +180,10 @@ class Localizer:
     def _narrow(self) -> None:
         """Leaves wide only the accumulators that the answer needs."""
         given, best = self._given, self._best
+        # A counterexample shows that the model has rare errors, so accumulators that cost nothing all stay wide.
+        is_free = self._problem.cost.total(best) * (1 - TIE) <= given.cost.total(best)
+        if is_free and self._scorer.reference.of_kind("counterexample"):
+            return
         if (self._move.wide & self._may_widen).any():
             self._progress.stage("Accumulators", (steps := self._budget(30, 5, 8, 40)) + 2)
             overflowing = given.model.mask(self._overflows) & self._may_widen
