@@ -68,8 +68,8 @@ def emulation_policy(options: Options, problem: Problem, reference: Reference) -
     runs = len(reference.cases) + 6
     affordable = problem.runs_in(10, reference.extra_seconds(reference.cases) / runs) // runs
     return Policy(
-        options.trials or int(np.clip(affordable, 14, 40)),
-        trials_for_rounding=options.trials or 22,
+        options.trials or int(np.clip(affordable, 7, 40)),
+        trials_for_rounding=options.trials or int(np.clip(3 * affordable, 10, 22)),
         quantized_trials=int(np.clip(affordable, 4, 24)),
         sampler_share=0.2,
         sampler_asks=96 if options.trials else 24,

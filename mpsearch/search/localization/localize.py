@@ -59,6 +59,7 @@ class Localizer:
     def __init__(self, problem: Problem, screen: Screen, allowed_noise: float, progress: Progress) -> None:
         self._problem, self._screen, self._allowed_noise, self._progress = problem, screen, allowed_noise, progress
         self._scorer, self._given = screen.scorer, problem
+        self._mends = bool(self._scorer.reference.of_kind("counterexample"))
         self._overflows = overflow_reasons(
             Cause.WIDE_FOR_RANGE, self._scorer.large_sums, problem.model.can_widen, self._scorer.headroom
         )
@@ -103,7 +104,7 @@ class Localizer:
             if not easy:
                 self._evidence = self._shadow(allowed)
             # With nothing left to mend, probes serve only to order the front.
-            probes = self._budget(4, 2, 24, 48) * orders_front if easy else self._budget(120, 2, 40, 240)
+            probes = self._budget(4, 2, 24, 48) * orders_front if easy else self._budget(60, 2, 40, 240)
             self._progress.stage("Bisection", probes)
             underflowing = [problem.model.touching[name][0] for name in self._evidence.underflows]
             steering = [*list(self._evidence.jumps)[:4], *underflowing]
@@ -180,11 +181,7 @@ class Localizer:
     def _narrow(self) -> None:
         """Leaves wide only the accumulators that the answer needs."""
         given, best = self._given, self._best
-        # A counterexample shows that the model has rare errors, so accumulators that cost nothing all stay wide.
-        is_free = self._problem.cost.total(best) * (1 - TIE) <= given.cost.total(best)
-        if is_free and self._scorer.reference.of_kind("counterexample"):
-            return
-        if (self._move.wide & self._may_widen).any():
+        if (self._move.wide & self._may_widen).any() and not self._keeps_all_wide():
             self._progress.stage("Accumulators", (steps := self._budget(30, 5, 8, 40)) + 2)
             overflowing = given.model.mask(self._overflows) & self._may_widen
             negligible = _NEGLIGIBLE_NOISE * self._screen.score(self._move.apply(best)).noise
@@ -200,6 +197,10 @@ class Localizer:
             wide = fewest_wide(given, best, overflowing, passes, steps)
             self._problem = given.widening(wide)
 
+    def _keeps_all_wide(self) -> bool:
+        """A counterexample shows that the model has rare errors, so accumulators that cost nothing stay wide."""
+        return self._mends and self._problem.cost.total(self._best) * (1 - TIE) <= self._given.cost.total(self._best)
+
     def _noise_of_narrowing(self, move: Move) -> float:
         """Runs the narrowed nodes with all others in FP32, where no other rounding can cancel theirs by chance."""
         nodes, samples = self._best & self._move.wide & ~move.wide, self._screen.cases[:2]
@@ -207,6 +208,8 @@ class Localizer:
         return narrow - wide
 
     def _budget(self, seconds: float, runs_each: int, least: int, most: int) -> int:
+        """The three mends that a search may make together get the time of its first localization."""
+        seconds /= 3 if self._mends else 1
         extra = self._scorer.reference.extra_seconds(self._screen.cases[:2]) / 2
         return int(np.clip(self._problem.runs_in(seconds, extra) // runs_each, least, most))
 
