@@ -6,10 +6,8 @@ peers     accuracy, FP16 share and estimated QPS, beside AutoCast, onnxconverter
 emulation the error of emulated winners on each backend that works here, beside the emulated one
 gpu       the whole search on each backend that works here, with the winner beside its estimate and its emulation
 tensor_cores  single products on a GPU, beside the cost model and the emulator; it needs PyTorch for CUDA
-rescaling the search with and without --rescale, and its winners on lavapipe
+rescaling the search with --no-rescale and without, and its winners on lavapipe
 quantization  INT8 and FP8, beside ModelOpt's quantize and NNCF's accuracy control
-texts     the default winners for text on hundreds of further sentences, and on very short ones
-padding   batches of padded text, with the default metric and with unpadded
 examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
 timings   the cost model against a CSV file of TensorRT latencies: give its path in place of a model
 bounds    the stated failure rate beside the true one, on 20 random splits of MiniLM's texts: no-rate, or rate
@@ -37,8 +35,6 @@ JOBS = (
     "tensor_cores",
     "rescaling",
     "quantization",
-    "texts",
-    "padding",
     "examples",
     "timings",
     "bounds",

@@ -44,7 +44,7 @@ def search(name: str) -> None:
     for accumulate in ACCUMULATE:
         shutil.rmtree(out := RUNS / name / f"accumulate-{accumulate}", ignore_errors=True)
         flags = "--backend", "emulate", "--accumulate", accumulate, "--no-build-check", "--out", out
-        timed(mpsearch("optimize", path, "--data", data, *flags), out.with_suffix(".log"))
+        timed(mpsearch("optimize", path, "--data", data, "--no-rescale", *flags), out.with_suffix(".log"))
 
 
 def compare(name: str, backend_name: str) -> None:

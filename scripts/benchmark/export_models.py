@@ -188,17 +188,6 @@ def distilgpt2(path: Path) -> Samples:
     return samples
 
 
-def padded_batches(path: Path, repository: str, kind: type, rows: int, side: str, **fixed: object) -> Samples:
-    """Each batch is padded to its longest sentence."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(repository, padding_side=side)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    texts = np.reshape((SENTENCES + MORE_SENTENCES)[: 2 * SEARCH_SAMPLES * rows], (-1, rows)).tolist()
-    encoded = (tokenizer(batch, padding=True, return_tensors="np") for batch in texts)
-    samples = [{name: batch[name] for name in TEXT_AXES} for batch in encoded]
-    export(kind.from_pretrained(repository, attn_implementation="eager"), samples, TEXT_AXES, path, **fixed)
-    return samples
-
-
 def reviews(count: int) -> list[tuple[str, int]]:
     """Returns made-up reviews. Each is labelled by its last clause, which many contradict or negate a word in."""
     subjects = (
@@ -256,10 +245,6 @@ MODELS: dict[str, Callable[[Path], Samples]] = {
     "flan-t5-base-encoder": lambda path: t5_encoder(path, "google/flan-t5-base"),
     "wav2vec2-base": wav2vec2,
     "distilgpt2": distilgpt2,
-    "distilgpt2-prefill": lambda path: padded_batches(
-        path, "distilbert/distilgpt2", transformers.GPT2LMHeadModel, 2, "left", use_cache=False
-    ),
-    "e5-small": lambda path: padded_batches(path, "intfloat/e5-small-v2", transformers.BertModel, 4, "right"),
     "sst2": sst2,
     "resnet-50-64": lambda path: resnet(path, CALIBRATED_SAMPLES * 3 // 2),
     "minilm-64": lambda path: minilm(path, SENTENCES + MORE_SENTENCES),

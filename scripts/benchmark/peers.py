@@ -14,9 +14,8 @@ from mpsearch.rewrite.mixed import write_mixed
 
 PEER_SECONDS = 600
 SEARCHES = {
-    "mpsearch, fp16-share": ["--objective", "fp16-share"],
-    "mpsearch, qps": [],
-    "mpsearch, --rescale": ["--rescale"],
+    "mpsearch": [],
+    "mpsearch, --no-rescale": ["--no-rescale"],
 }
 
 
@@ -45,7 +44,7 @@ def conversions(name: str, scorer: Scorer) -> Iterator[tuple[str, Path, float | 
 def build_check(name: str) -> str:
     """What the build check says of the winner for QPS, and how long it takes."""
     folder = RUNS / name
-    timed(mpsearch("select", folder / "mpsearch-1"), log := folder / "build.log")
+    timed(mpsearch("select", folder / "mpsearch-0"), log := folder / "build.log")
     return " ".join(
         re.findall(r"^(?:The build check took|TensorRT-RTX|Warning: Not built).*", log.read_text(), re.MULTILINE)
     )

@@ -1,4 +1,4 @@
-"""The search with and without `--rescale`, and the rescaled winner on real FP16 kernels."""
+"""The search with and without rescaling, and the rescaled winner on real FP16 kernels."""
 
 import json
 import shutil
@@ -38,11 +38,11 @@ def row(name: str) -> str:
     if name in CASES:
         cases.write(name, runs, 0)
     folder = runs if name in CASES else exported(name)
-    plain, plain_seconds = search(folder, runs / "plain", *flags)
-    scaled, seconds = search(folder, runs / "rescaled", "--rescale", *flags)
+    plain, plain_seconds = search(folder, runs / "plain", "--no-rescale", *flags)
+    scaled, seconds = search(folder, runs / "rescaled", *flags)
     result, fp32, fp16 = scaled.result, plain.result.fp32.qps, plain.result.all_fp16.qps
     timed(mpsearch("select", runs / "rescaled"), runs / "build.log")
-    search(folder, runs / "rescaled-wide", "--rescale", "--accumulate=fp32", *flags)
+    search(folder, runs / "rescaled-wide", "--accumulate=fp32", *flags)
     speeds = [f"{item.result.qps:,.0f} ({(item.result.qps - fp32) / (fp16 - fp32):.0%})" for item in (plain, scaled)]
     cells = (
         name,

@@ -7,14 +7,15 @@ from mpsearch import Manifest
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.cost.kernels import KERNELS
 from mpsearch.model.layers import from_layers
+from mpsearch.rewrite.exponents import mended
 from mpsearch.similarity.metrics import relative_l2
 from mpsearch.store.manifest import load_matching
 
 
 def emulated(model: Path, out: Path) -> Callable:
-    """The winner in the folder `out`, with TensorRT's kernels. It must have no exponents."""
+    """The winner in the folder `out`, with TensorRT's kernels."""
     manifest = Manifest.load(out / "manifest.json")
-    searched = load_matching(manifest, model, False)[0]
+    searched = mended(load_matching(manifest, model, False)[0], manifest)
     winner = from_layers(searched, manifest.layers)
     return Emulator(searched, KERNELS["tensorrt"]).runner(winner, tf32=manifest.build.tf32)
 

@@ -1,6 +1,7 @@
 """Pretrained models with no flag but --data, each on two sets of samples. Finished rows are kept, and not run again.
 
-A name may end in /a or /b for one set. Delete a row's folder under studies/benchmark/zoo to run it again.
+A name may end in /a or /b for one set, in /eight-1 to /eight-3 for 8 samples, or in /rate for 64 with a failure rate of
+25%. Delete a row's folder under studies/benchmark/zoo to run it again.
 """
 
 import json
@@ -18,7 +19,10 @@ from mpsearch.data.samples import show_shapes
 
 MODELS = """minilm e5-small mpnet-base reranker sst2 t5-small-encoder flan-t5-small distilgpt2 gpt2 resnet-50 vit-base
     dinov2-small detr ocr-segmenter ocr-reader wav2vec2-base""".split()  # noqa: SIM905
-CASES = [f"{name}/{part}" for name in MODELS for part in "ab"]
+PARTS = {f"eight-{n + 1}": (range(8 * n, 8 * n + 8), ()) for n in range(3)}
+PARTS["rate"] = range(64), ("--max-failure-rate", "25%")
+"""Some of the samples of set a, with flags."""
+CASES = [f"{name}/{part}" for name in MODELS for part in ("a", "b", *PARTS)]
 
 
 def cpu_seconds() -> float:
@@ -31,7 +35,9 @@ def measure(name: str, part: str) -> dict:
         subprocess.run([python_for("export"), HERE / "export_zoo.py", folder.parent, name], check=True)
     shutil.rmtree(out, ignore_errors=True)
     model, started = folder / "model.onnx", cpu_seconds()
-    timed(command("optimize", model, "--data", folder / part, "--out", out), out.with_suffix(".log"))
+    numbers, flags = PARTS.get(part, ((), ()))
+    data = [f"--data={folder}/a/{number}.npz" for number in numbers] or [f"--data={folder / part}"]
+    timed(command("optimize", model, *data, *flags, "--out", out), out.with_suffix(".log"))
     seconds, manifest = cpu_seconds() - started, mpsearch.Manifest.load(out / "manifest.json")
     result, shapes = manifest.result, show_shapes({key: item.opt for key, item in manifest.build.shapes.items()})
     # The manifest's own baselines are mended, and may have TF32 off.
@@ -54,7 +60,7 @@ def measure(name: str, part: str) -> dict:
 
 def main(names: list[str]) -> None:
     rows = []
-    for case in (case for name in names or MODELS for case in CASES if name in (case, case[:-2])):
+    for case in (case for name in names or MODELS for case in ([name] if "/" in name else [f"{name}/a", f"{name}/b"])):
         if not (kept := RUNS / "zoo" / case / "row.json").exists():
             row = measure(*case.split("/"))
             kept.write_text(json.dumps(row))
