@@ -12,7 +12,7 @@ from mpsearch.evidence.buildcheck import open_build_check
 from mpsearch.evidence.readings import keys_among
 from mpsearch.evidence.setup import Inputs, Subject
 from mpsearch.jobs.identity import describe, identify_study, marks_of
-from mpsearch.model.layers import identify
+from mpsearch.model.layers import carry_over, identify
 from mpsearch.model.load import load_model
 from mpsearch.records.evidence import BuildOutcome, Look
 from mpsearch.records.formats import label
@@ -112,6 +112,9 @@ class Workspace:
         study.save(request)
         self._note_what_steers(study, original)
         seeds = [*setup.survey.seeds, *studies.earlier_fronts(self._database, identity)]
+        if setup.survey.rescaling:
+            older = (item for item in studies.earlier_fronts(self._database, self._identity) if item[1] != "kin")
+            seeds += [(carry_over(seed, original.inputs.model, model), origin) for seed, origin in older]
         setup = replace(setup, survey=replace(setup.survey, seeds=seeds))
 
         def manifest_of_trial(point: Point, points: list[Point]) -> Manifest:

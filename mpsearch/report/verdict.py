@@ -156,6 +156,8 @@ def checks_passed(manifest: Manifest, choice: Choice, goals: Goals) -> Iterator[
         yield (
             f"The mean key is taken off in {len(centred):,} of the attention layers, whose keys were up to "
             f"{max(item.ratio for item in centred):.3g} times as large with it. Softmax ignores that shift."
+            + " The baselines are centred too."
+            * (not manifest.exponents)
         )
     if manifest.exponents:
         added = sum(layer.op_type == "Mul" for layer in {*manifest.layers} - {*manifest.original_layers})

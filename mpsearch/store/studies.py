@@ -116,7 +116,8 @@ def resume_or_create(database: Database, description: Description, objectives: l
     if found := next((study for study in others if study.description.identity == identity), None):
         log.info("Resuming study %s, which has %d finished trials.", identity.name, len(found.points()))
         return found
-    for other in others:
+    older = [study for study in related(database, identity) if not study.description.identity.is_current]
+    for other in others or older:
         current = other.description.identity.marked() == identity.marked()
         kept = f"Keeping study {other.description.identity.name}, which has {len(other.points())} finished trials"
         why = "These goals need other settings" if current else "An earlier release scored them in another way"

@@ -65,7 +65,7 @@ def main(names: list[str]) -> None:
             row = measure(*case.split("/"))
             kept.write_text(json.dumps(row))
         rows.append(json.loads(kept.read_text()))
-    table = pd.DataFrame(rows)
+    table = pd.DataFrame(rows).astype({"bound": float})
     beyond = table.query("status == 'passed' and further_failures > bound * further")
     print(table.to_string(index=False, float_format="%.3f"))
     print(f"The median gain is {table.gain.median():.1%}. {len(beyond)} rows that have passed exceed their bound.")

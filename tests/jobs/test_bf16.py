@@ -10,7 +10,7 @@ import pytest
 import mpsearch
 from tests.graphs import normal, parse, save, worst_error
 
-ALL = {"backend": "emulate", "objective": "fp16-share", "precisions": "fp32,fp16,bf16", "out": "out"}
+ALL = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "precisions": "fp32,fp16,bf16", "out": "out"}
 SQUARES = """g (float[8,16] x) => (float[8,16] y) {
     [first] t = Tanh(x) [grow] h = Mul(t, gain) [square] s = Mul(h, h) [shrink] y = Div(s, big) }"""
 WEIGHTS = {"gain": np.float32(1000), "big": np.float32(1024)}

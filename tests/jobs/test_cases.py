@@ -12,7 +12,13 @@ from tests.graphs import worst_error
 def test_case(case, name, built, tmp_path):
     given = case(name)
     result = mpsearch.optimize(
-        given.model, data=given.data, backend="emulate", objective="fp16-share", trials=8, build_check=True
+        given.model,
+        data=given.data,
+        backend="emulate",
+        objective="fp16-share",
+        trials=8,
+        build_check=True,
+        rescale=False,
     )
     mixed, outcome = result.folder / "mixed.onnx", result.manifest.result
     onnx.checker.check_model(mixed, full_check=True)

@@ -12,7 +12,7 @@ from mpsearch.backends.onnxruntime.cpu import PlainSession
 from tests.graphs import load, normal, parse, save
 from tests.processes import ROOT
 
-SETTINGS = {"backend": "emulate", "objective": "fp16-share", "trials": 4, "out": "out"}
+SETTINGS = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "trials": 4, "out": "out"}
 NORM = "[square] s = Mul(h, h) m = ReduceMean<axes = [-1]>(s) r = Sqrt(m) n = Div(h, r)"
 FUSED = """g (int32[2,8] ids) => (float[2,8,16] y) <float[16] one = {ONES}> {
     e, count = com.microsoft.EmbedLayerNormalization(ids, , words, places, , one, one)

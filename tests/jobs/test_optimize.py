@@ -13,7 +13,7 @@ from mpsearch.search.screen import EmulatedScorer
 from mpsearch.system.progress import Deadline
 from tests.graphs import normal, parse, save, worst_error
 
-SHARE = {"backend": "emulate", "objective": "fp16-share", "trials": 6}
+SHARE = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "trials": 6}
 
 
 def fp32_layers(result):

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 import mpsearch
 from tests.graphs import normal, parse, run_reference, save
 
-SETTINGS = {"backend": "emulate", "objective": "fp16-share", "trials": 4, "out": "out"}
+SETTINGS = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "trials": 4, "out": "out"}
 W = normal(32, 32, seed=1) / 6
 NORM = "[square] s = Mul(h, h) m = ReduceMean(s, last) e = Add(m, tiny) r = Sqrt(e) n = Div(h, r) y = MatMul(n, w)"
 NORM_CONSTANTS = {"w": W, "last": np.array([-1]), "tiny": np.float32(1e-3)}

@@ -39,7 +39,14 @@ def manifest():
     for rows in (2, 4, 7):
         np.savez(f"data/{rows}.npz", x=normal(rows, 32), gain=np.full((rows, 1), 500))
     mpsearch.optimize(
-        "model.onnx", data="data", backend="emulate", objective="fp16-share", trials=5, workspace=64, out="out"
+        "model.onnx",
+        data="data",
+        backend="emulate",
+        objective="fp16-share",
+        trials=5,
+        workspace=64,
+        rescale=False,
+        out="out",
     )
     return Path("out/manifest.json")
 
@@ -238,12 +245,15 @@ def test_a_version_1_study_opens_selects_and_resumes(cli):
     )
     before = optuna.load_study(study_name=None, storage=(storage := "sqlite:///out/study.db"))
     trials, front = before.trials, pd.read_csv("out/pareto.csv")
-    resumed = cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out")
+    resumed = cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--no-rescale", "--out", "out")
     assert "which has 6 finished trials" in resumed.stderr and "earlier release made" not in resumed.stdout
     (name,) = set(optuna.get_all_study_names(storage)) - {before.study_name}
     new = {trial.user_attrs["assignment"] for trial in optuna.load_study(study_name=name, storage=storage).trials}
     assert before.trials == trials and {trials[number].user_attrs["assignment"] for number in front["trial"]} <= new
-    assert "Resuming" in cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out").stderr
+    assert "Resuming" in cli("optimize", "--config", "v1/study.toml", "--no-rescale", "--out", "out").stderr
+    scaled = json.loads(cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out", "--json").stdout)
+    assert scaled["result"]["fp16_share"] > stored.result.fp16_share
+    assert "earlier-study" in set(mpsearch.select("out").trials.origin)
     assert json.loads(cli("select", "out", "--json").stdout)["result"]["metric"] == "auto"
 
 

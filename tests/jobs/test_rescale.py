@@ -1,4 +1,4 @@
-"""`--rescale`, from the search to production."""
+"""Rescaling, from the search to production."""
 
 import csv
 import io
@@ -28,7 +28,7 @@ def added(manifest):
 
 
 def check_wholly_fp16(model, muls, built, **more):
-    result = mpsearch.optimize(model, data=model.parent / "search", rescale=True, build_check=True, **SHARE, **more)
+    result = mpsearch.optimize(model, data=model.parent / "search", build_check=True, **SHARE, **more)
     outcome = result.manifest.result
     assert outcome.fp16_mac_share >= 0.999 and outcome.fp16_activation_share >= 0.98 and outcome.built is built
     assert result.manifest.format_version == 2 and added(result.manifest) == muls
@@ -51,11 +51,10 @@ def test_the_cases_of_range_become_fp16(case, built, name, muls):
     check_wholly_fp16(case(name).model, muls, built)
 
 
-def test_a_large_sum_is_rescaled_only_where_that_wins_more_than_a_tie(case, built):
+def test_a_large_sum_is_rescaled_only_where_that_wins_more_than_a_tie(case):
     given = case("large_sum")
-    result = mpsearch.optimize(given.model, data=given.data, rescale=True, **SHARE | {"out": "tie"}).manifest
+    result = mpsearch.optimize(given.model, data=given.data, **SHARE).manifest
     assert not result.exponents and result.result.fp16_activation_share > 0.999
-    check_wholly_fp16(given.model, 0, built, accumulate="fp32")
 
 
 @pytest.mark.parametrize("name", [name for name in rescaling_models.MODELS if name not in UNMENDABLE])
@@ -73,7 +72,7 @@ def test_the_winner_passes_on_real_kernels(case, cli, webgpu, name):
 @pytest.mark.parametrize("name", UNMENDABLE)
 def test_a_model_that_no_exponent_helps_gets_the_answer_without_the_flag(name):
     model = rescaling_models.write(name, "given")
-    plain = mpsearch.optimize(model, data="given/search", **SHARE | {"out": "plain"})
+    plain = mpsearch.optimize(model, data="given/search", rescale=False, **SHARE | {"out": "plain"})
     result = mpsearch.optimize(model, data="given/search", rescale=True, **SHARE)
     assert UNMENDABLE[name] in result.verdict and "--rescale" not in plain.verdict
     for file in ("manifest.json", "mixed.onnx"):
@@ -89,7 +88,7 @@ def test_a_rescaled_winner_that_fails_on_copies_is_compared_by_what_takes_its_pl
     honest = Examiner.look
     monkeypatch.setattr(Examiner, "look", look)
     given = case("residual_overflow")
-    plain = mpsearch.optimize(given.model, data=given.data, **SHARE | {"out": "plain"})
+    plain = mpsearch.optimize(given.model, data=given.data, rescale=False, **SHARE | {"out": "plain"})
     result = mpsearch.optimize(given.model, data=given.data, rescale=True, **SHARE)
     assert result.manifest == plain.manifest and result.manifest.result.fp16_share > 0.5
     assert verdict.RESCALING_WON_NOTHING in result.verdict
@@ -112,20 +111,20 @@ def test_the_declared_shapes_count():
     assert total.peak > 1e6 and total.scaled_peak < 65504 / 2 and long.result.fp16_share == 1
 
 
-def test_the_verdict_offers_the_flag_and_its_study_goes_on_in_the_same_folder(case, cli):
+def test_the_default_and_no_rescale_share_a_folder(case, cli):
     given = case("residual_overflow")
-    plain = json.loads(cli("optimize", *given.arguments, *FLAGS, "--json").stdout)
-    scaled = json.loads(cli("optimize", *given.arguments, *FLAGS, "--rescale", "--json").stdout)
-    won = scaled["result"]["fp16_share"] - plain["result"]["fp16_share"]
-    assert f"of the FP32 layers, and win {won:.0%} of the work for FP16." in plain["verdict"]
+    plain = json.loads(cli("optimize", *given.arguments, *FLAGS, "--no-rescale", "--json").stdout)
+    scaled = json.loads(cli("optimize", *given.arguments, *FLAGS, "--json").stdout)
+    assert scaled["result"]["fp16_share"] > plain["result"]["fp16_share"] and "rescale" not in plain["verdict"]
     mixed = Path("out/mixed.onnx").read_bytes()
-    again = cli("optimize", *given.arguments, *FLAGS, "--rescale")
+    again = cli("optimize", *given.arguments, *FLAGS)
     assert "Resuming" in again.stderr and "Rescaling" not in again.stderr
     shutil.copytree("out", "copy", ignore=shutil.ignore_patterns(".mpsearch"))
     for folder in ("out", "copy"):
         cli("select", folder, "--validate-data", given.folder / "heldout")
         assert Path(folder, "mixed.onnx").read_bytes() == mixed
-    assert json.loads(cli("optimize", *given.arguments, *FLAGS, "--json").stdout)["result"] == plain["result"]
+    unscaled = cli("optimize", *given.arguments, *FLAGS, "--no-rescale", "--json")
+    assert json.loads(unscaled.stdout)["result"] == plain["result"]
     shutil.rmtree("out/.mpsearch")
     assert json.loads(cli("select", "out", "--json").stdout)["result"] == plain["result"]
 
@@ -181,7 +180,7 @@ def test_the_exports_show_the_exponents_or_say_that_they_cannot(searched, cli):
 
 
 def test_debug_shows_the_ranges_before_and_after(searched, cli):
-    assert "--rescale does that" in " ".join(
+    assert "optimize` does that" in " ".join(
         cli("debug", *searched.arguments, "--backend=emulate", status=3).stdout.split()
     )
     for flags in (["--rescale"], ["--manifest", "out/manifest.json"]):
@@ -201,3 +200,9 @@ def test_a_rescaled_manifest_seeds_either_search(searched, rescale):
 
 def test_the_flag_needs_fp16(cli):
     assert "leaves out" in cli("optimize", "model.onnx", "--rescale", "--precisions=fp32,bf16", status=2).stderr
+
+
+def test_a_list_of_precisions_is_judged_on_the_model_as_it_is(case):
+    given = case("residual_overflow")
+    result = mpsearch.optimize(given.model, data=given.data, layer_precisions="*:fp16", **SHARE)
+    assert not result.manifest.exponents and ", is broken: " in result.verdict

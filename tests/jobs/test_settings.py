@@ -12,6 +12,7 @@ from mpsearch.observe import reference
 from tests.graphs import normal, parse, save
 
 SEARCH = "optimize", "model.onnx", "--data=data.npz", "--backend=emulate", "--objective=fp16-share", "--trials=4"
+SEARCH += ("--no-rescale",)
 VERIFY = "verify", "out/manifest.json", "model.onnx", "--data=data.npz", "--backend=emulate"
 W = normal(16, 4)
 

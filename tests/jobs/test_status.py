@@ -17,8 +17,8 @@ from mpsearch.store.folder import OutputFolder
 from mpsearch.store.studies import open_study
 from tests.graphs import normal, parse, save
 
-SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}
-FLAGS = "--backend=emulate", "--objective=fp16-share", "--trials=4", "--out=out"
+SHARE = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "out": "out"}
+FLAGS = "--backend=emulate", "--no-rescale", "--objective=fp16-share", "--trials=4", "--out=out"
 
 
 def squares():
@@ -102,6 +102,12 @@ def test_a_counterexample_is_mended_and_the_next_look_has_new_inputs():
     found = mpsearch.verify(result.manifest, "model.onnx", data=data, backend="emulate")
     assert (found.status, found.evidence.unseen) == ("passed", 201 - read)
     assert found.evidence.failure_rate == pytest.approx(rate_bound(0, 201 - read, 0.04))
+
+
+def test_by_default_a_counterexample_that_overflows_is_mended_by_rescaling():
+    data = rows(200)
+    result = mpsearch.optimize(squares(), data=[*data, loud(40, data)], trials=4, **SHARE | {"rescale": True})
+    assert shown(result) == ("passed", 159, 0) and result.manifest.exponents and result.manifest.result.fp16_share == 1
 
 
 def test_a_failed_manifest_reaches_production_only_on_request(cli):

@@ -52,7 +52,7 @@ def test_padded_positions_must_still_be_finite():
     got, unread = want.copy(), padded_elements(want.shape, np.array([[1, 1, 0, 0]], bool), 1, 0)
     for value, similarity in ((7, 1), (np.nan, 0), (np.inf, 0)):
         got[0, 3, 0] = value
-        assert compare_parts(OutputKind(kind="values"), want, got, unread=unread).similarity == similarity
+        assert compare_parts(OutputKind(kind="values"), want, got, padded=unread).similarity == similarity
 
 
 MASKED = "m = Cast<to = 1>(mask) u = Unsqueeze(m, last) k = Mul(e, u)"
@@ -99,4 +99,4 @@ def test_rows_and_positions_are_marked_in_either_order():
 def test_labels_count_only_where_they_are_read(wrong, similarity):
     want, unread = np.array([[1, 2, 3, 4]]), np.array([[0, 0, 1, 1]], bool)
     got = np.where(np.arange(4) == wrong, 9, want)
-    assert compare_parts(OutputKind(kind="labels"), want, got, unread=unread).similarity == similarity
+    assert compare_parts(OutputKind(kind="labels"), want, got, padded=unread).similarity == similarity

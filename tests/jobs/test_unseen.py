@@ -10,7 +10,7 @@ from mpsearch.observe.guards import Guards
 from mpsearch.records.formats import Precision
 from tests.graphs import load, normal, parse, run_reference, save
 
-SHARE = {"backend": "emulate", "objective": "fp16-share", "trials": 4}
+SHARE = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "trials": 4}
 POOL = """g (float[b,t,8] x) => (float[b,8] y) <int64[1] time = {1}> {
     [project] p = MatMul(x, w) [square] q = Mul(p, p) [sum] s = ReduceSum<keepdims = 0>(q, time) [root] y = Sqrt(s) }"""
 

@@ -17,7 +17,7 @@ from mpsearch.store.studies import open_study
 from mpsearch.system.progress import OutOfTimeError
 from tests.graphs import normal, parse, save
 
-SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}
+SHARE = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "out": "out"}
 
 
 def reasons(folder="out"):
@@ -27,7 +27,9 @@ def reasons(folder="out"):
 @pytest.mark.parametrize("limit", [{"timeout": 0.01}, {"trials": 1}, {"trials": 2}])
 def test_a_search_that_is_cut_short_does_not_say_that_buys_nothing(case, limit):
     given = case("large_sum")
-    result = mpsearch.optimize(given.model, data=given.data, backend="emulate", gpu="T4", out="out", **limit)
+    result = mpsearch.optimize(
+        given.model, data=given.data, backend="emulate", gpu="T4", out="out", rescale=False, **limit
+    )
     assert "The answer is FP32" in result.verdict and "stopped before it tried its best" in result.verdict
     assert "buys nothing" not in result.verdict + "".join(reasons())
 

@@ -143,10 +143,10 @@ USED = np.arange(200) < np.array([[2], [6]])
         ("int64[b] lengths", {"lengths": USED.sum(1)}),
     ],
 )
-def test_padded_positions_do_not_thin_out_the_error_and_still_count(given, marker):
+def test_padded_positions_do_not_thin_out_the_error_and_count_a_tenth(given, marker):
     judge = padded_rows(normal(2, 200, 4), given, marker)
     assert judge(scale(USED, 1.05)) == pytest.approx(0.95)
-    assert judge(scale(~USED, 1.05)) == pytest.approx(0.9505, abs=3e-4)
+    assert judge(scale(~USED, 1.05)) == pytest.approx(0.995)
     assert judge(put((0, 199, 0), np.nan)) == 0
 
 
@@ -155,7 +155,7 @@ def test_padding_is_found_along_a_later_axis_and_in_labels():
     turned = padded_rows(normal(2, 200, 8), *given, "Transpose<perm = [0, 2, 1]>(x)", "float[b,d,t]")
     assert turned(scale(np.broadcast_to(USED[:, None], (2, 8, 200)), 1.05)) == pytest.approx(0.95)
     tags = padded_rows(normal(2, 200, 8), *given, "ArgMax<axis = 2, keepdims = 0>(x)", "int64[b,t]")
-    assert tags(put((1, 3), -1)) == 7 / 8 and tags(put((1, 100), -1)) == 399 / 400
+    assert tags(put((1, 3), -1)) == 7 / 8 and tags(put((1, 100), -1)) == pytest.approx(1 - 0.1 / (~USED).sum())
 
 
 def test_the_other_rows_of_a_batch_do_not_thin_out_the_error_of_one():

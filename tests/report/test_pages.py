@@ -40,7 +40,7 @@ def result(case):
         node.name = HOSTILE + node.name
     onnx.save(model, "model.onnx")
     return mpsearch.optimize(
-        "model.onnx", data=given.data, backend="emulate", objective="fp16-share", trials=10, out="out"
+        "model.onnx", data=given.data, backend="emulate", objective="fp16-share", trials=10, rescale=False, out="out"
     )
 
 
@@ -133,7 +133,7 @@ def test_the_report_follows_the_dark_style(browser, result):
 def test_every_fp32_layer_of_a_long_model_is_reachable(browser, case, cli):
     given = case("long_sequence_model")
     manifest = mpsearch.optimize(
-        given.model, data=given.data, fp32="320:600", trials=3, objective="fp16-share", out="out"
+        given.model, data=given.data, fp32="320:600", rescale=False, trials=3, objective="fp16-share", out="out"
     ).manifest
     find = show(browser)
     listed = browser.execute_script("return [...document.querySelectorAll('#clusters li')].map((li) => li.textContent)")

@@ -128,6 +128,14 @@ def test_a_search_keeps_a_weight_beyond_fp16_in_the_engine(cli, rtx):
         a = MatMul(x, u) b = Relu(a) [p] c = MatMul(b, v) d = Relu(c) y = MatMul(d, w) }"""
     save(parse(text, **weights))
     np.savez("samples.npz", x=normal(4, 16, 64))
-    cli("optimize", "model.onnx", "--data=samples.npz", "--objective=fp16-share", "--trials=3", "--out=out")
+    cli(
+        "optimize",
+        "model.onnx",
+        "--data=samples.npz",
+        "--objective=fp16-share",
+        "--trials=3",
+        "--no-rescale",
+        "--out=out",
+    )
     assert Path("out/manifest.json").read_text().count('"precision": "fp32"') == 1
     assert operand_types("out/mixed.onnx")[0]["p"] == {"Float"}

@@ -27,7 +27,7 @@ def precisions(result):
 
 def test_webgpu_mends_an_overflow_and_verify_agrees(webgpu, case, cli):
     given = case("layernorm_overflow")
-    result = search(given, backend="webgpu", trials=4, out="out")
+    result = search(given, backend="webgpu", trials=4, rescale=False, out="out")
     outcome = result.manifest.result
     assert (outcome.similarity_source, outcome.all_fp16.similarity_source) == ("measured", "measured")
     assert outcome.all_fp16.similarity < 0.5 and outcome.similarity >= 0.99 and outcome.fp16_mac_share >= 0.98

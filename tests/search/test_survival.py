@@ -19,8 +19,8 @@ from mpsearch.report import publish
 from mpsearch.search.localization.localize import Localizer
 from tests.processes import builds, is_running, started, wait_until
 
-SHARE = {"backend": "emulate", "objective": "fp16-share", "out": "out"}
-FLAGS = "--objective=fp16-share", "--out=out"
+SHARE = {"backend": "emulate", "rescale": False, "objective": "fp16-share", "out": "out"}
+FLAGS = "--objective=fp16-share", "--no-rescale", "--out=out"
 
 
 def finished(folder="out"):
@@ -53,7 +53,7 @@ def test_sigkill_at_ten_seeded_moments(case, tmp_path):
     for moment, stage in enumerate(stages):
         out = f"out{moment}"
         with started(
-            "optimize", *given.arguments, "--backend=emulate", FLAGS[0], "--trials=9", "--out", out
+            "optimize", *given.arguments, "--backend=emulate", *FLAGS[:2], "--trials=9", "--out", out
         ) as process:
             wait_until(lambda: f"{stage}..." in process.read())  # noqa: B023
             time.sleep(rng.uniform(0, 0.4))

@@ -23,6 +23,7 @@ def server():
 def test_three_workers_outlive_a_kill_and_a_restart(server, case, stand_in):
     given, log = case("residual_overflow"), stand_in(sleep=2)
     arguments = *given.arguments, "--backend=cuda", "--objective=fp16-share", "--trials=14", "--storage", server.url
+    arguments += ("--no-rescale",)
     with ExitStack() as stack:
         workers = [
             stack.enter_context(
