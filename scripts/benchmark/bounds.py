@@ -17,22 +17,20 @@ import mpsearch
 from mpsearch.backends.onnxruntime.cpu import PlainSession
 from mpsearch.model.load import load_model
 
-SPLITS, SAMPLES = 20, 250
-CASES = {"no-rate": None, "rate": 0.1}
-MODELS = ()
+SPLITS, SAMPLES = 20, 150
 SETTINGS = {"backend": "emulate", "metric": "l2", "rescale": False, "trials": 3, "build_check": False}
+SETTINGS["max_failure_rate"] = 0.1
 
 
-def splits(name: str, rate: float | None) -> Iterator[dict]:
+def splits() -> Iterator[dict]:
     model, sentences = exported("minilm") / "model.onnx", more_sentences("minilm")
     rows = distinct_rows([row for length in LENGTHS for row in distinct_rows(sentences, length)])
     session, outcomes = PlainSession(load_model(model)), {}
     exact = functools.cache(lambda index: session.run(rows[index]))
     for seed in range(SPLITS):
         given, further = np.split(np.random.default_rng(seed).permutation(len(rows)), [SAMPLES])
-        shutil.rmtree(out := RUNS / "bounds" / name / str(seed), ignore_errors=True)
-        settings = SETTINGS | {"max_failure_rate": rate}
-        manifest = mpsearch.optimize(model, data=[rows[index] for index in given], out=out, **settings).manifest
+        shutil.rmtree(out := RUNS / "bounds" / str(seed), ignore_errors=True)
+        manifest = mpsearch.optimize(model, data=[rows[index] for index in given], out=out, **SETTINGS).manifest
         known, run = outcomes.setdefault((manifest.precisions_sha256, manifest.build.tf32), {}), emulated(model, out)
         for index in set(further) - set(known):
             known[index] = not errors(lambda _, index=index: exact(index), run, rows[index])[0] <= 1 - FLOOR
@@ -46,8 +44,7 @@ def splits(name: str, rate: float | None) -> Iterator[dict]:
         }
 
 
-def main(names: list[str]) -> None:
-    for name in names or CASES:
-        table = pd.DataFrame(splits(name, CASES[name]))
-        print(f"--max-failure-rate: {CASES[name]}", table.to_string(), sep="\n")
-        print(f"The bound holds in {(~(table.true_rate > table.failure_rate)).sum()} of {SPLITS} splits.", flush=True)
+def main() -> None:
+    table = pd.DataFrame(splits())
+    print(table.to_string())
+    print(f"The bound holds in {(table.true_rate <= table.failure_rate).sum()} of {SPLITS} splits.")

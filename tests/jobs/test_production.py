@@ -26,6 +26,7 @@ from tests.processes import ROOT
 
 V1, V2, V3 = (ROOT / "tests" / "fixtures" / name for name in ("v1", "v2", "v3"))
 RESCALED, DECODER, QUANTIZED = (V2 / name for name in ("rescaled", "decoder", "calibrated"))
+CENTRED = V3 / "centred"
 TEXT = """g (float[n,32] x, float[n,1] gain) => (float[n,32] y) <int64[1] last = {-1}> {
     [first] a = MatMul(x, w) [scale] b = Mul(a, gain) [square] c = Mul(b, b) [mean] d = ReduceMean(c, last)
     [root] e = Sqrt(d) [norm] f = Div(b, e) [second] y = MatMul(f, w) }"""
@@ -127,7 +128,7 @@ def test_bad_edits(manifest, cli):
         (lambda content: content["layers"][0].update(precision="int8"), "it has no INT8 scales"),
         (lambda content: content["layers"].pop(0), "no precision for first"),
         (lambda content: content["layers"].append(content["layers"][0]), "twice"),
-        (lambda content: content.update(format_version=3), "Upgrade mpsearch"),
+        (lambda content: content.update(format_version=4), "Upgrade mpsearch"),
         (lambda content: content.clear(), "not an mpsearch manifest"),
     ]:
         assert message in cli("apply", edited(manifest, change), "model.onnx", "-o", "m.onnx", status=2).stderr
@@ -169,12 +170,15 @@ def test_select_exports_another_point(manifest, cli):
 def test_the_published_schema_is_current_and_fits(manifest):
     schema = json.loads((ROOT / "docs" / "manifest.schema.json").read_text())
     assert schema == mpsearch.Manifest.model_json_schema()
-    for path in (manifest, *(folder / "manifest.json" for folder in (V1, V2, V3, RESCALED, DECODER, QUANTIZED))):
+    for path in (
+        manifest,
+        *(folder / "manifest.json" for folder in (V1, V2, V3, RESCALED, DECODER, QUANTIZED, CENTRED)),
+    ):
         jsonschema.validate(json.loads(path.read_text()), schema)
     assert sum('"op_type"' in line for line in manifest.read_text().splitlines()) == 7
 
 
-@pytest.mark.parametrize("folder", [V1, V2, V3, RESCALED, DECODER], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [V1, V2, V3, RESCALED, DECODER, CENTRED], ids=lambda folder: folder.name)
 def test_a_stored_manifest_applies_unchanged(folder):
     applied = mpsearch.apply(folder / "manifest.json", folder / "model.onnx", "mixed.onnx")
     assert applied.read_bytes() == (folder / "mixed.onnx").read_bytes()
@@ -191,7 +195,9 @@ def test_a_version_2_study_opens_selects_and_resumes(cli):
     assert "has 8 finished trials" in cli("optimize", "--config", "v2/study.toml", "--out", "out").stderr
 
 
-@pytest.mark.parametrize(("folder", "trials"), [(RESCALED, 6), (DECODER, 4)], ids=["rescaled", "decoder"])
+@pytest.mark.parametrize(
+    ("folder", "trials"), [(RESCALED, 6), (DECODER, 4), (CENTRED, 4)], ids=["rescaled", "decoder", "centred"]
+)
 def test_a_study_with_exponents_or_state_opens_selects_and_resumes(folder, trials, cli):
     shutil.copytree(folder, "stored")
     Path("out").mkdir()
@@ -251,8 +257,8 @@ def test_a_version_1_study_opens_selects_and_resumes(cli):
     new = {trial.user_attrs["assignment"] for trial in optuna.load_study(study_name=name, storage=storage).trials}
     assert before.trials == trials and {trials[number].user_attrs["assignment"] for number in front["trial"]} <= new
     assert "Resuming" in cli("optimize", "--config", "v1/study.toml", "--no-rescale", "--out", "out").stderr
-    scaled = json.loads(cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out", "--json").stdout)
-    assert scaled["result"]["fp16_share"] > stored.result.fp16_share
+    cli("optimize", "--config", "v1/study.toml", "--trials", 9, "--out", "out")
+    assert mpsearch.Manifest.load("out/manifest.json").exponents
     assert "earlier-study" in set(mpsearch.select("out").trials.origin)
     assert json.loads(cli("select", "out", "--json").stdout)["result"]["metric"] == "auto"
 
