@@ -95,10 +95,13 @@ class EmulatedScorer:
     def evaluations(self) -> int:
         return len(self._rows)
 
-    def on(self, assignment: Assignment, ids: Iterable[str], headroom: float = 1.0, tf32: bool = True) -> Scores:
+    def on(
+        self, assignment: Assignment, ids: Iterable[str], headroom: float = 1.0, tf32: bool = True, strict: bool = False
+    ) -> Scores:
         """Returns the scores on these cases. Shares that are pooled count the other samples as perfect.
 
         Without `tf32`, the FP32 layers add no error of their own, whatever the kernels do.
+        If it is `strict`, no failure rate excuses the worst samples.
         """
         known, samples = self._rows_of(assignment, list(ids), headroom, tf32), self.reference.samples
         rows = {key: row for key, row in known.items() if not isinstance(row, Scores)}
@@ -112,7 +115,7 @@ class EmulatedScorer:
             if (runs := self._runs(assignment, headroom, tf32)).task is None:
                 runs.task, runs.kept = task_score(self.comparer, samples, runs.kept), {}
             task = runs.task
-        return self.comparer.scores(rows, self.reference.stress, task)
+        return (self.comparer.tolerating(0) if strict else self.comparer).scores(rows, self.reference.stress, task)
 
     def hardest_first(self, assignment: Assignment, ids: Iterable[str]) -> list[str]:
         rows = self._rows_of(assignment, list(ids), 1.0, True)

@@ -1,4 +1,4 @@
-"""Whether the stated bound holds on a real model: MiniLM is searched on random splits of one population of texts.
+"""Whether the stated bound holds on a real model: the T5 encoder is searched on random splits of one set of texts.
 
 The texts that a search was not given show its winner's true failure rate. They are scored by the plain relative L2.
 """
@@ -10,21 +10,21 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from environments import RUNS, exported
-from texts import FLOOR, LENGTHS, distinct_rows, more_sentences
+from texts import more_sentences
 from winners import emulated, errors
 
 import mpsearch
 from mpsearch.backends.onnxruntime.cpu import PlainSession
 from mpsearch.model.load import load_model
 
-SPLITS, SAMPLES = 20, 150
-SETTINGS = {"backend": "emulate", "metric": "l2", "rescale": False, "trials": 3, "build_check": False}
-SETTINGS["max_failure_rate"] = 0.1
+SPLITS, SAMPLES, FLOOR = 20, 100, 0.995
+"""At the default floor, hardly a text would fail."""
+SETTINGS = {"backend": "emulate", "min_similarity": FLOOR, "max_failure_rate": 0.2, "trials": 3, "build_check": False}
 
 
 def splits() -> Iterator[dict]:
-    model, sentences = exported("minilm") / "model.onnx", more_sentences("minilm")
-    rows = distinct_rows([row for length in LENGTHS for row in distinct_rows(sentences, length)])
+    model, sentences = exported("t5-small-encoder") / "model.onnx", more_sentences("t5-small-encoder")
+    rows = list({row["input_ids"].tobytes(): row for row in sentences}.values())
     session, outcomes = PlainSession(load_model(model)), {}
     exact = functools.cache(lambda index: session.run(rows[index]))
     for seed in range(SPLITS):

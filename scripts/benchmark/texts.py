@@ -5,8 +5,7 @@ from environments import exported
 
 from tests.graphs import samples_in
 
-FLOOR, WIDTH = 0.99, 48
-LENGTHS = WIDTH, 6, 4, 3
+WIDTH = 48
 
 
 def as_row(sample: dict, length: int = WIDTH) -> dict:

@@ -190,6 +190,12 @@ def test_no_failure_rate_excuses_an_output_that_is_not_finite():
     assert shown(result)[::2] == ("passed", 0) and result.manifest.layers[0].precision == "fp32"
 
 
+def test_a_failure_rate_hides_no_overflow_on_a_searched_sample():
+    data = [*rows(7), {"x": 300 * normal(1, 32, seed=50)}]
+    result = mpsearch.optimize(squares(), data=data, max_failure_rate=0.2, trials=4, **SHARE)
+    assert result.manifest.layers[0].reason.startswith("overflow")
+
+
 def test_exact_fp32_needs_no_evidence():
     result = mpsearch.optimize(squares(), data=rows(2), min_similarity=1, trials=4, **SHARE)
     assert shown(result) == ("passed", 0, 0) and not result.manifest.build.tf32

@@ -198,8 +198,9 @@ class Localizer:
             self._problem = given.widening(wide)
 
     def _keeps_all_wide(self) -> bool:
-        """A counterexample shows that the model has rare errors, so accumulators that cost nothing stay wide."""
-        return self._mends and self._problem.cost.total(self._best) * (1 - TIE) <= self._given.cost.total(self._best)
+        """Where the model has rare errors, accumulators that cost nothing stay wide."""
+        is_free = self._problem.cost.total(self._best) * (1 - TIE) <= self._given.cost.total(self._best)
+        return is_free and bool(self._mends or self._given.goals.max_failure_rate)
 
     def _noise_of_narrowing(self, move: Move) -> float:
         """Runs the narrowed nodes with all others in FP32, where no other rounding can cancel theirs by chance."""

@@ -99,7 +99,7 @@ class RangeSuspects:
         scorer, assignment = self.screen.scorer, self.problem.move.alone(self.problem.legal(freed))
 
         def harmless_on(samples: Sequence[str]) -> bool:
-            scores = scorer.on(assignment, samples, scorer.headroom, tf32=False)
+            scores = scorer.on(assignment, samples, scorer.headroom, tf32=False, strict=True)
             if scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= AMPLE_LOAD:
                 return True
             return scores.noise < _GROSS_NOISE and scores.noise <= _BY_CHANCE * self._noise_of_inputs(freed, samples)
@@ -122,7 +122,7 @@ class RangeSuspects:
             problem.model.writer[name].position for name in reads if name in problem.model.writer
         )
         assignment = problem.move.alone(problem.legal(before & self.in_range()))
-        noise = self.screen.scorer.on(assignment, samples, tf32=False).noise
+        noise = self.screen.scorer.on(assignment, samples, tf32=False, strict=True).noise
         return noise if noise < _GROSS_NOISE else 0.0
 
     def _explain(self, cluster: list[str]) -> Fault:
