@@ -206,3 +206,12 @@ def test_a_list_of_precisions_is_judged_on_the_model_as_it_is(case):
     given = case("residual_overflow")
     result = mpsearch.optimize(given.model, data=given.data, layer_precisions="*:fp16", **SHARE)
     assert not result.manifest.exponents and ", is broken: " in result.verdict
+
+
+def test_a_rescaled_square_has_room_for_inputs_six_times_as_loud():
+    text = """g (float[1, 64] x) => (float[1, 64] y) {
+        h = MatMul(x, w)  s = Mul(h, h)  m = ReduceMean<axes = [1]>(s)  r = Sqrt(m)  y = Div(h, r) }"""
+    model, data = save(parse(text, 17, w=100 * normal(64, 64))), [{"x": normal(1, 64, seed=n)} for n in range(8)]
+    manifest = mpsearch.optimize(model, data=data, **SHARE).manifest
+    loud = [{"x": 6 * normal(1, 64, seed=n)} for n in range(10, 80)]
+    assert manifest.exponents and mpsearch.verify(manifest, model, data=loud, backend="emulate").evidence.failures == 0

@@ -31,7 +31,8 @@ _UNDERFLOW_SLOPE = 0.15
 """One operand alone is worth no Mul, since the tensor would still be rounded on that Mul's other side."""
 _SUM_SLOPE = 0.1
 """A running sum that can have an FP32 accumulator is worth no Mul."""
-_SPARE_SLOPE = 0.3
+_SPARE_SLOPES = ((0, 0.3), (6, 0.01))
+"""The peak of a square on few samples may be 100 times too low, so room that costs no precision is taken too."""
 _QUIET_SLOPES = ((0, 0.05), (3, 1.0))
 """So many powers of two below `QUIET`, a tensor that was sound costs this much more."""
 _FAR_OUT = 64
@@ -197,7 +198,7 @@ class _Statement:
             self.needs.append(_Need(node.position, variable, room, what, span.peak))
             program.hinges.append(Hinge(variable, room, _OVERFLOW_SLOPE, all_or_nothing=True))
             if node is self._model.writer.get(name):
-                program.hinges.append(Hinge(variable, room - spare, _SPARE_SLOPE))
+                program.hinges += [Hinge(variable, room - spare - more, slope) for more, slope in _SPARE_SLOPES]
         if math.isinf(level := span.quiet if self._quiet_row_counts(name) else span.typical):
             return
         least = -_room(QUIET, level)
