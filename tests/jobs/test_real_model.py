@@ -17,11 +17,9 @@ def scorer(monkeypatch):
     return Scorer(FOLDER)
 
 
-def test_t5(cli, rtx, tmp_path, scorer):
-    assert (
-        "all-FP16, broken"
-        in cli("optimize", "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out", "--build-check").stdout
-    )
+def test_t5_with_its_own_weights(cli, rtx, tmp_path, scorer):
+    flags = "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out", "--build-check", "--no-rescale"
+    assert "all-FP16, broken" in cli("optimize", *flags).stdout
     result, unseen = (
         mpsearch.Manifest.load("out/manifest.json").result,
         scorer.score(tmp_path / "out/mixed.onnx"),
@@ -35,7 +33,7 @@ def test_t5(cli, rtx, tmp_path, scorer):
 
 
 def test_t5_rescaled(cli, rtx, tmp_path, scorer):
-    cli("optimize", "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out", "--build-check", "--rescale")
+    cli("optimize", "--config", ROOT / "studies/t5-small-encoder.toml", "--out", "out", "--build-check")
     result, unseen = mpsearch.Manifest.load("out/manifest.json").result, scorer.score(tmp_path / "out/mixed.onnx")
     assert result.built and result.fp16_mac_share >= 0.999 and result.fp16_activation_share >= 0.98
     assert unseen.error <= 0.01 and unseen.activations >= 0.98
