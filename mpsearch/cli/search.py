@@ -12,6 +12,9 @@ from mpsearch.cli.terminal import Terminal, terminal
 if TYPE_CHECKING:
     from mpsearch.records.options import Options
 
+_DEMO_TRIALS = 30
+"""More than a search needs, so that the report and the dashboard have a full front to show."""
+
 
 @takes()
 def optimize(model: flags.OptionalModelFile = None, as_json: flags.Json = False, **given: Any) -> None:
@@ -34,7 +37,7 @@ def demo(
         gather(given := given | {"out": out})
         model, data, unseen = write_demo(out)
         # Rescaling would mend the planted faults, and the demo is there to show how they are found.
-        options = gather(given | {"data": [data], "validate_data": [unseen], "rescale": False})
+        options = gather(given | {"data": [data], "validate_data": [unseen], "rescale": False, "trials": _DEMO_TRIALS})
         _optimize(screen, model, options, optimize_command(model, options))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from scipy.optimize import least_squares
+import scipy
 
 from mpsearch.records.formats import Floats
 
@@ -30,4 +30,4 @@ def fit(
         return np.concatenate([weights * np.log(predict(constants(steps)) / seconds), _PULL * steps])
 
     settings = {"loss": "soft_l1", "f_scale": _USUAL_ERROR, "ftol": 1e-4, "bounds": (-_REACH, _REACH)}
-    return constants(least_squares(errors, np.zeros(len(start)), **settings).x)
+    return constants(scipy.optimize.least_squares(errors, np.zeros(len(start)), **settings).x)

@@ -95,7 +95,7 @@ class BuildCheck:
 
     def _try(self, judge: Judge, assignment: Assignment) -> str | None:
         with scratch(self.folder) as work:
-            write_mixed(self.model, assignment, work / MODEL_FILE)
+            write_mixed(self.model, assignment, work / MODEL_FILE, hollow=judge is _check_file)
             return judge(work)
 
     def _locate(self, judge: Judge, who: str, assignment: Assignment, complaint: str | None) -> list[Refusal]:

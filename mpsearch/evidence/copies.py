@@ -16,8 +16,10 @@ from mpsearch.similarity.comparer import expected_worst
 
 LEAST_COPIES, _MOST_COPIES = 16, 512
 """The most show an error of one input in 170 with a chance of 95%."""
-_SECONDS = 2, 100
-"""On two cores, copies get at least the first, and at most the second."""
+_SECONDS = 0.4, 2, 100
+"""The time on two cores for copies whose errors are far under the floor, for those that are only tight, and for all."""
+_TIGHT = 2.0
+"""Errors have no tail while the largest is within this factor of their median."""
 
 
 def rolled_copies(reference: Reference, seed: int = 0) -> Iterator[CaseInput]:
@@ -44,6 +46,9 @@ def _copies(reference: Reference, case: Case, rng: np.random.Generator, only: in
 
 def are_enough(error_ratios: Sequence[float], run_seconds: float) -> bool:
     """Tells whether the copies have had their time, or have errors that are tight and far under the floor."""
-    least, most = np.clip(np.divide(_SECONDS, 2 * run_seconds), LEAST_COPIES, [_MOST_COPIES / 4, _MOST_COPIES])
-    count = len(error_ratios)
-    return bool(count >= most or (count >= least and expected_worst(np.array(error_ratios)) <= 1))
+    limits = _MOST_COPIES / 4, _MOST_COPIES, _MOST_COPIES
+    least, usual, most = np.clip(np.divide(_SECONDS, 2 * run_seconds), LEAST_COPIES, limits)
+    if (count := len(ratios := np.array(error_ratios))) < least:
+        return False
+    is_tight = ratios.max() <= _TIGHT * np.median(ratios)
+    return bool(expected_worst(ratios) <= 1 or count >= (usual if is_tight else most))

@@ -35,6 +35,7 @@ from mpsearch.report.verdict import NOTHING_TO_RESCALE
 from mpsearch.rewrite.exponents import mended
 from mpsearch.rewrite.mixed import write_mixed
 from mpsearch.search.rescaling import find_mends
+from mpsearch.search.setup import prepare
 from mpsearch.search.survey import survey_model
 from mpsearch.similarity.comparer import same_scale
 from mpsearch.store.command import flags
@@ -172,7 +173,8 @@ def _model(path: Path, options: Options, manifest: Manifest | None, progress: Pr
     model = load_matching(manifest, path, allow_new_weights=False)[0] if manifest else load_model(path)
     if not options.asks_to_rescale:
         return model, manifest if manifest and (manifest.exponents or manifest.centred) else None
-    found = find_mends(survey_model(load_inputs(model, options), progress), Deadline(), progress, must_win=False)
+    setup = prepare(survey_model(load_inputs(model, options), progress), Deadline(), progress, ranges_only=True)
+    found = find_mends(setup, Deadline(), progress, must_win=False)
     if not found:
         log.info(NOTHING_TO_RESCALE)
     return model, found.rescaling if found else None

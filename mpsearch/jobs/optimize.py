@@ -23,7 +23,7 @@ from mpsearch.records.options import Options, with_settings
 from mpsearch.report import verdict
 from mpsearch.report.publish import Interrupted, Result, SearchResult
 from mpsearch.search.rescaling import beats_any_unscaled, find_mends, is_better, mended_survey
-from mpsearch.search.setup import prepare
+from mpsearch.search.setup import Setup, prepare
 from mpsearch.search.stages import Search
 from mpsearch.search.survey import Survey, require_something_to_search, survey_model
 from mpsearch.similarity.comparer import with_output_names
@@ -98,8 +98,7 @@ def _best_search(
     """
 
     @contextmanager
-    def searched(item: Survey) -> Iterator[Search]:
-        setup = prepare(item, deadline, progress)
+    def searched(setup: Setup) -> Iterator[Search]:
         with workspace.searching(setup, survey.subject, deadline, progress) as search, _cancelling_on_signals(deadline):
             search.run()
             yield search
@@ -107,25 +106,35 @@ def _best_search(
     def choice_of(search: Search) -> Choice | None:
         return standings.choose() if (standings := workspace.standings(search)) else None
 
-    options, mended = survey.subject.inputs.options, None
-    if options.may_rescale:
-        with deadline.limited(None):
-            recorded = workspace.recorded_rescaling()
-            mended = mended_survey(survey, recorded, progress) if recorded else find_mends(survey, deadline, progress)
-    with searched(mended or survey) as first, ExitStack() as stack:
-        best, notes = first, [verdict.NOTHING_TO_RESCALE] * (options.asks_to_rescale and not mended)
-        original = survey.subject.inputs.model
+    with searched(_mended_setup(workspace, survey, deadline, progress)) as first, ExitStack() as stack:
+        mended, original = first.setup.survey.rescaling, survey.subject.inputs.model
+        best, notes = first, [verdict.NOTHING_TO_RESCALE] * (first.setup.inputs.options.asks_to_rescale and not mended)
         if mended and (choice := choice_of(first)) and not beats_any_unscaled(first.setup, choice, original):
             log.info("The original model might do as well, so it is searched too.")
             for meter in first.meters:
                 meter.close()
             with suppress(OutOfTimeError):
                 deadline.check()
-                if not is_better(first.setup, choice, choice_of(plain := stack.enter_context(searched(survey)))):
+                plain = stack.enter_context(searched(prepare(survey, deadline, progress)))
+                if not is_better(first.setup, choice, choice_of(plain)):
                     best = plain
             notes = [verdict.RESCALING_NOT_COMPARED] * (not deadline.remaining())
             notes = notes if best is first else [verdict.RESCALING_WON_NOTHING]
         yield best, notes
+
+
+def _mended_setup(workspace: Workspace, survey: Survey, deadline: Deadline, progress: Progress) -> Setup:
+    """Sets up the search of the centred and rescaled model, or of the original if there is nothing to mend."""
+    mended, screen = None, None
+    if survey.subject.inputs.options.may_rescale:
+        with deadline.limited(None):
+            if recorded := workspace.recorded_rescaling():
+                mended = mended_survey(survey, recorded, progress)
+            else:
+                plain = prepare(survey, deadline, progress, ranges_only=True)
+                screen = None if (mended := find_mends(plain, deadline, progress)) else plain.screen
+                del plain
+    return prepare(mended or survey, deadline, progress, earlier=screen)
 
 
 @contextmanager

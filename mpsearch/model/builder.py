@@ -51,7 +51,7 @@ class GraphBuilder:
         inner.proto.output.add(name=result(inner)).type.tensor_type.elem_type = TensorProto.FLOAT
         return inner.proto
 
-    def model(self, inputs: Mapping[str, Shape], outputs: Mapping[str, Shape]) -> onnx.ModelProto:
+    def model(self, inputs: Mapping[str, Shape | None], outputs: Mapping[str, Shape | None]) -> onnx.ModelProto:
         """Returns the nodes as a whole model, with these FP32 inputs and outputs."""
         for declared, shapes in ((self.proto.input, inputs), (self.proto.output, outputs)):
             declared.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, x) for name, x in shapes.items())

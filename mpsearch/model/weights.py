@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from mpsearch.model.protos import all_graphs, all_nodes, bodies, is_standard
 from mpsearch.records.errors import InputError
-from mpsearch.records.formats import Array
+from mpsearch.records.formats import Array, is_float
 
 LARGE = 16_384
 """Elements from which a tensor is kept outside the proto."""
@@ -84,9 +84,7 @@ def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> 
     stubs = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if is_stub(tensor)]
     if sum(_plain_size(tensor) for tensor in stubs) <= INLINE_BYTES:
         for tensor in stubs:
-            raw = weight(location(tensor)).tobytes()
-            _clear(tensor)
-            tensor.raw_data = raw
+            _inline(tensor, weight(location(tensor)))
     else:
         data_path = path.with_name(path.name + ".data")
         with data_path.open("wb") as file:
@@ -96,6 +94,22 @@ def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> 
                 make_stub(tensor, data_path.name, offset=file.tell(), length=array.nbytes)
                 file.write(array.view(np.uint8).data)
     path.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def save_hollow(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> None:
+    """As `save`, for a file of which only the types and shapes are read. Its large float weights have no values."""
+    (data_path := path.with_name(path.name + ".data")).touch()
+    for tensor in (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if is_stub(tensor)):
+        if is_float(helper.tensor_dtype_to_np_dtype(tensor.data_type)):
+            make_stub(tensor, data_path.name)
+        else:
+            _inline(tensor, weight(location(tensor)))
+    path.write_bytes(model.SerializeToString())
+
+
+def _inline(tensor: TensorProto, values: Array) -> None:
+    _clear(tensor)
+    tensor.raw_data = values.tobytes()
 
 
 def _clear(tensor: TensorProto) -> None:

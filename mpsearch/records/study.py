@@ -107,10 +107,6 @@ class Findings(Record):
     """False if time ran out; the next run then starts again."""
 
     @property
-    def has_rounding_faults(self) -> bool:
-        return any(fault.kind == "rounding" for fault in self.faults)
-
-    @property
     def wide(self) -> dict[int, Reason]:
         """The reason for each FP32 accumulator, by position."""
         return by_position(self.widenings)

@@ -138,7 +138,7 @@ class _Rewriter:
     def _scaled(self, name: str, exponent: int) -> Array:
         try:
             with np.errstate(over="raise"):
-                return np.asarray(np.ldexp(self._model.constants[name], exponent))
+                return np.asarray(self._model.constants[name] * np.ldexp(np.float32(1), exponent))
         except FloatingPointError:
             raise InputError(f"The weight '{name}' times 2^{exponent} is too large for FP32. Search again.") from None
 

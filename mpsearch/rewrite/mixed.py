@@ -30,10 +30,12 @@ def write_mixed(
     notes: Mapping[str, str] | None = None,
     marks: Sequence[str] = (),
     comparable: bool = False,
+    hollow: bool = False,
 ) -> None:
     """`notes` says, by node name, why a node is FP32. `marks` are inner tensors to add as outputs.
 
-    A `comparable` file is for a trial and not for production: see `make_comparable`.
+    A `comparable` file is for a trial and not for production: see `make_comparable`. A `hollow` one is for
+    onnx.checker: see `save_hollow`.
     """
     assignment, exposed = assignment.only(model.flexible), (*marks, *(model.compared if comparable else ()))
     marks = [name for name in dict.fromkeys(exposed) if name not in model.outputs]
@@ -55,4 +57,4 @@ def write_mixed(
             del node.metadata_props[:]
             node.metadata_props.extend([*kept, onnx.StringStringEntryProto(key=REASON_KEY, value=note)])
             node.doc_string = node.doc_string or f"FP32: {note}"
-    weights.save(proto, values, path)
+    (weights.save_hollow if hollow else weights.save)(proto, values, path)

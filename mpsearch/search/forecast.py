@@ -135,6 +135,11 @@ class Forecast:
         tied = 1 - TIE <= self.speed(moved) / (fastest.speed(self.problem.goals.objective) or 1) <= 1
         return tied and 1 - self.similarity(moved) > (1 - fastest.similarity) / 2
 
+    def is_in_a_gap(self, moved: Mask, points: int) -> bool:
+        """Tells whether its speed lies well apart from all of the front's, if that is to have so many `points`."""
+        speeds = np.array([point.speed(self.problem.goals.objective) for point in self.front] or [0.0])
+        return bool(np.abs(speeds - self.speed(moved)).min() >= np.ptp(speeds) / (2 * points - 2))
+
     def promise(self, moved: Mask, optimism: float = 0.0) -> float:
         """The share by which the front's hypervolume is expected to grow."""
         if self.noise.predict(moved) > self.budget * (1 + optimism):

@@ -25,13 +25,14 @@ from mpsearch.search.setup import Setup
 from mpsearch.system.progress import Deadline
 
 _ENGINE_TRIALS = 30
+_EMULATED_TRIALS = 10
 
 
 @dataclass(frozen=True)
 class Policy:
     trials: int
-    trials_for_rounding: int = 0
-    """The least number of trials for a model with faults of rounding, whose errors are harder to predict."""
+    enough_points: int = 0
+    """The search of floats ends once the front has this many points. With 0, it goes on while it has trials."""
     quantized_trials: int = _ENGINE_TRIALS // 2
     """The trials that each move to 8 bits adds."""
     least_promise: float = 0.0003
@@ -68,8 +69,8 @@ def emulation_policy(options: Options, problem: Problem, reference: Reference) -
     runs = len(reference.cases) + 6
     affordable = problem.runs_in(10, reference.extra_seconds(reference.cases) / runs) // runs
     return Policy(
-        options.trials or int(np.clip(affordable, 7, 40)),
-        trials_for_rounding=options.trials or int(np.clip(3 * affordable, 10, 22)),
+        options.trials or _EMULATED_TRIALS,
+        enough_points=0 if options.trials else int(np.clip(affordable // 10, 3, 5)),
         quantized_trials=int(np.clip(affordable, 4, 24)),
         sampler_share=0.2,
         sampler_asks=96 if options.trials else 24,
@@ -134,6 +135,11 @@ def measure_one(
         return setup.measurement(assignment, Scores.of_failure(error), None)
 
 
+def _rejection_on_any_case(setup: Setup, assignment: Assignment) -> Scores | None:
+    scores = setup.screen.score(assignment) if setup.screen else None
+    return None if scores is None or setup.problem.goals.passes(scores) else scores
+
+
 @dataclass(frozen=True)
 class EmulatedMeter:
     setup: Setup
@@ -142,7 +148,9 @@ class EmulatedMeter:
     warnings: tuple[str, ...] = ()
 
     def rejection(self, assignment: Assignment) -> Scores | None:
-        return self.screen.rejection(assignment)
+        if not self.policy.enough_points:
+            return self.screen.rejection(assignment)
+        return _rejection_on_any_case(self.setup, assignment)
 
     def measure(
         self, assignments: Sequence[Assignment], unusable: Mapping[str, str], final: bool = False
@@ -154,7 +162,7 @@ class EmulatedMeter:
         """The search's emulator watches only the running sums that its own cases could overflow."""
         scorer, samples = self.screen.scorer, self.setup.inputs.samples
         if len(samples.data.entries) + len(samples.validation.entries) == len(samples.seen):
-            return EmulatedEngine(scorer.emulator.runner(assignment, tf32=scorer.kernels.tf32))
+            return EmulatedEngine(scorer.runner(assignment))
         self.close()
         return EmulatedBackend(scorer.model, scorer.kernels, scorer.custom_ops).build(assignment)
 
@@ -186,10 +194,7 @@ class EngineMeter:
         return self.backend.warnings
 
     def rejection(self, assignment: Assignment) -> Scores | None:
-        if (screen := self.setup.screen) is None:
-            return None
-        scores = screen.score(assignment)
-        return None if self.setup.problem.goals.passes(scores) else scores
+        return _rejection_on_any_case(self.setup, assignment)
 
     def measure(
         self, assignments: Sequence[Assignment], unusable: Mapping[str, str], final: bool = False

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpsearch.records.measurement import Point, find_origin
+from mpsearch.mend.clamping import masked_nodes
+from mpsearch.records.measurement import Point, find_origin, pareto_front
 from mpsearch.records.study import Findings
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.localization.noise import NoiseModel, allowed_noise
@@ -32,24 +33,29 @@ class Planner:
         self._planned_trials = budget.start + len(budget) * (1 - meter.policy.sampler_share)
         self._space = Space(problem, findings.faults)
         self._noise = replace(NoiseModel.prior(problem.model, problem.move.target), site_noise=findings.site_noise)
+        self._masked = masked_nodes(problem.model, setup.reference) & problem.move.moved(findings.answer)
         self._rejected: Rejections = {}
         self._last: tuple[tuple[int, int], Forecast] | None = None
 
     def propose(self, trials: Sequence[Trial]) -> Candidate | None:
         """Returns None if nothing is worth a trial now. The results of running trials may change that."""
-        state = State(self._problem, self._findings, self._space, self._meter, trials, self._rejected)
+        state = State(self._problem, self._findings, self._space, self._meter, trials, self._rejected, self._masked)
         for assignment, origin in seeds(state, self._earlier):
             if assignment not in state.taken:
                 return self._space.candidate(assignment, origin)
         points = [trial.point for trial in trials if trial.point]
-        ends = self._policy.ends_at_all_fp16 and not self._problem.move.quantizes
-        if ends and _all_fp16_is_enough(points, self._problem):
+        if not self._problem.move.quantizes and self._has_enough(points):
             return None
         forecast = self._forecast(trials, points)
         may_plan = sum(trial.counts for trial in trials) < self._planned_trials
         strategies: tuple[Strategy, ...] = (*(_PLANNED if may_plan else ()), self._sampler)
         candidates = (candidate for strategy in strategies for candidate in strategy(state, forecast))
         return next((candidate for candidate in candidates if candidate.assignment not in state.taken), None)
+
+    def _has_enough(self, points: Sequence[Point]) -> bool:
+        if self._policy.enough_points:
+            return len(pareto_front(points, self._problem.goals)) >= self._policy.enough_points
+        return self._policy.ends_at_all_fp16 and _all_fp16_is_enough(points, self._problem)
 
     def _forecast(self, trials: Sequence[Trial], points: Sequence[Point]) -> Forecast:
         moved, rejected = self._problem.move.moved, list(self._rejected.values())

@@ -22,6 +22,7 @@ from mpsearch.rewrite.exponents import Rescaled, replay
 from mpsearch.search.localization.needs import find_ranges, harmful, without_range_guards
 from mpsearch.search.localization.ranges import RangeSuspects
 from mpsearch.search.problem import Problem
+from mpsearch.search.screen import Screen
 from mpsearch.search.setup import Setup, prepare
 from mpsearch.search.survey import Survey, centred_survey
 from mpsearch.search.tradeoff import cheapest
@@ -32,15 +33,16 @@ _ROUNDING_OF_FP32 = 0.1
 log = logging.getLogger(__name__)
 
 
-def find_mends(survey: Survey, deadline: Deadline, progress: Progress, must_win: bool = True) -> Survey | None:
+def find_mends(setup: Setup, deadline: Deadline, progress: Progress, must_win: bool = True) -> Survey | None:
     """Returns the survey of the centred and rescaled model, or None if that mends nothing that costs speed."""
-    setup = prepare(survey, deadline, progress, ranges_only=True)
     if setup.screen is None:
         log.debug("Rescaling needs the tensors of a run on the CPU, which this model does not allow.")
         return None
     offsets, setup = _centring(setup, deadline, progress)
     assert setup.screen is not None
     progress.stage("Rescaling")
+    if must_win and not offsets and _has_the_obvious_answer(setup.problem, setup.screen):
+        return None
     problem, scorer, model = setup.problem, setup.screen.scorer, setup.problem.model
     ranges = find_ranges(problem, scorer, setup.survey.subject.extrapolation.peaks)
     parts = find_parts(model, ranges)
@@ -59,6 +61,16 @@ def find_mends(survey: Survey, deadline: Deadline, progress: Progress, must_win:
 
 def mended_survey(survey: Survey, rescaling: Rescaling, progress: Progress) -> Survey:
     return _rescaled_survey(centred_survey(survey, rescaling.centred, progress), rescaling)
+
+
+def _has_the_obvious_answer(problem: Problem, screen: Screen) -> bool:
+    """Tells whether all that is in range passes, and is as fast as any mended model could be."""
+    allowed = harmful(RangeSuspects.of_range(problem, screen)).in_range()
+    if not _ties(
+        problem, _least_price(problem, ~allowed), _least_price(without_range_guards(problem), problem.model.mask())
+    ):
+        return False
+    return problem.goals.passes(screen.score(problem.move.apply(cheapest(problem.cost, allowed, problem.forced))))
 
 
 def _centring(setup: Setup, deadline: Deadline, progress: Progress) -> tuple[Offsets, Setup]:

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from mpsearch.backends.emulation.backend import Emulator
+from mpsearch.backends.emulation.recent import RecentRuns
 from mpsearch.cost.kernels import Kernels
 from mpsearch.evidence.scoring import Result, result_of
 from mpsearch.evidence.setup import Subject
@@ -30,6 +31,8 @@ from mpsearch.system.progress import Deadline
 _FIRST_SIZE = 2
 _SMALL_TENSOR = 8_000
 """On tensors of fewer elements than this, ONNX Runtime keeps only one core busy."""
+_MIDDLING_TENSOR = 100_000
+"""Up to this size, runs side by side are still quicker than one after another."""
 _MOST_THREADS = 4
 
 
@@ -57,11 +60,13 @@ class EmulatedScorer:
         stressed = {key: set(names) for key, names in self.stressed.items()}
         stressed[FP16] -= with_room(model, self.reference, comparer, self.headroom)
         sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
-        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if sum(sizes) < _SMALL_TENSOR * len(sizes) else 1
+        usual = sum(sizes) / (len(sizes) or 1)
+        self.threads = min(os.cpu_count() or 1, _MOST_THREADS) if usual < _MIDDLING_TENSOR else 1
         # Each run says whether it has TF32.
-        gates = stressed, (), self.watched, self._threads > 1, on_demand
+        gates = stressed, (), self.watched, self.threads > 1 and usual < _SMALL_TENSOR, on_demand
         self.emulator = Emulator(model, replace(kernels, tf32=True), self.custom_ops, *gates)
         self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
+        self._recent = RecentRuns()
 
     def with_tf32(self, tf32: bool) -> Self:
         scorer = copy.copy(self)
@@ -78,9 +83,10 @@ class EmulatedScorer:
     def sum_peaks(self) -> dict[int, Peak]:
         """The peak in FP32 of each watched running sum outside bodies, by position."""
         peaks: dict[int, Peak] = {}
-        for case in self.reference.cases.values():
-            if case.kind != "empty row":
-                for position, top in self.emulator.sum_peaks(case.sample).items():
+        cases = [case for case in self.reference.cases.values() if case.kind != "empty row"]
+        with ThreadPoolExecutor(self.threads) as pool:
+            for case, found in zip(cases, pool.map(self.emulator.sum_peaks, (x.sample for x in cases)), strict=True):
+                for position, top in found.items():
                     if position not in peaks or top > peaks[position].magnitude:
                         peaks[position] = Peak(top, case.id, top)
         return peaks
@@ -117,6 +123,11 @@ class EmulatedScorer:
             task = runs.task
         return (self.comparer.tolerating(0) if strict else self.comparer).scores(rows, self.reference.stress, task)
 
+    def runner(self, assignment: Assignment) -> Run:
+        """Runs the assignment as an engine would."""
+        run = self.emulator.runner(assignment, tf32=self.kernels.tf32)
+        return run if self.reference.feedback else self._recent.remembering(run, (assignment, self.kernels.tf32))
+
     def hardest_first(self, assignment: Assignment, ids: Iterable[str]) -> list[str]:
         rows = self._rows_of(assignment, list(ids), 1.0, True)
         return sorted(rows, key=lambda key: -(2 if isinstance(row := rows[key], Scores) else self.comparer.noise(row)))
@@ -124,14 +135,15 @@ class EmulatedScorer:
     def _rows_of(self, assignment: Assignment, ids: list[str], headroom: float, tf32: bool) -> dict[str, Result]:
         """Runs a few samples at once where that is faster. A user's metric is only ever called in this thread."""
         runs, cases = self._runs(assignment, headroom, tf32), [self.reference.cases[key] for key in ids]
-        new = [case for case in cases if case.kind == "sample" and case.id not in runs.rows]
-        at_once = self._threads > 1 and len(new) > 1 and not self.comparer.has_user_metric
+        usual = (case for case in cases if not case.seconds and (headroom == 1 or case.kind != "empty row"))
+        new = [case for case in dict.fromkeys(usual) if case.id not in runs.rows]
+        at_once = self.threads > 1 and len(new) > 1 and not self.comparer.has_user_metric
         if at_once and (run := self._runner(assignment, headroom, tf32)):
             compare_on = partial(result_of, run, self.reference, self.comparer, kept=runs.kept)
-            with ThreadPoolExecutor(self._threads) as pool:
-                for start in range(0, len(new), self._threads):
+            with ThreadPoolExecutor(self.threads) as pool:
+                for start in range(0, len(new), self.threads):
                     self.deadline.check()
-                    now = new[start : start + self._threads]
+                    now = new[start : start + self.threads]
                     runs.rows.update(zip([case.id for case in now], pool.map(compare_on, now), strict=True))
         return {case.id: self._row(assignment, case, headroom, tf32) for case in cases}
 
@@ -143,6 +155,8 @@ class EmulatedScorer:
         if not ((tf32 := tf32 and self.kernels.tf32) or assignment.precisions or self.model.fp16_io):
             return None
         self.deadline.check()
+        if headroom == 1 and tf32 == self.kernels.tf32:
+            return self.runner(assignment)
         return self.emulator.runner(assignment, headroom, tf32)
 
     def _row(self, assignment: Assignment, case: Case, headroom: float, tf32: bool) -> Result:
@@ -211,18 +225,28 @@ class Screen:
         return scores if self._is_hopeless(scores := self.scorer.on(assignment, self.cases)) else None
 
     def full(self, assignment: Assignment) -> Scores:
-        """Scores on every case, with the headroom test. A failing case that the screen lacks joins it."""
-        scorer, reference = self.scorer, self._reference
-        scores = scorer.on(assignment, reference.cases)
-        failing = (key for key in reference.stress if self._is_hopeless(scorer.on(assignment, [key])))
-        worst = scorer.hardest_first(assignment, [*(case.id for case in reference.samples), *failing])[0]
-        if not self._goals.passes(scores) and not self.rejection(assignment) and worst not in self.cases:
-            self.cases = [worst, *self.cases][: self._size + _FIRST_SIZE]
-        return with_headroom(scorer, assignment, scores)
+        """Scores on every case, with the headroom test, unless one of the samples has left it no similarity at all."""
+        has_task = bool(self.scorer.comparer.task)
+        return self._score_until(assignment, (), lambda scores: not (scores.similarity or has_task))
 
     def score(self, assignment: Assignment) -> Scores:
-        """Runs every case only if the screen does not already reject the assignment."""
-        return self.rejection(assignment) or self.full(assignment)
+        """Stops at the first case that shows the assignment to fail."""
+        likeliest = [key for key in self._reference.stress if not self._reference.cases[key].seconds]
+        return self.rejection(assignment) or self._score_until(assignment, likeliest, self._is_hopeless)
+
+    def _score_until(self, assignment: Assignment, first: Iterable[str], is_over: Callable[[Scores], bool]) -> Scores:
+        """Runs the screen, the `first` cases and the rest. A failing case that the screen lacks joins it."""
+        scorer, reference, count = self.scorer, self._reference, len(self.cases)
+        order = list(dict.fromkeys([*self.cases, *first, *reference.cases]))
+        while count < len(order) and not is_over(scorer.on(assignment, order[:count])):
+            count += max(scorer.threads, count // 4)
+        tried, stress = set(order[:count]), reference.stress
+        scores = scorer.on(assignment, ids := [key for key in reference.cases if key in tried])
+        if not self._goals.passes(scores) and not self.rejection(assignment):
+            likely = (key for key in ids if key not in stress or self._is_hopeless(scorer.on(assignment, [key])))
+            if (worst := scorer.hardest_first(assignment, likely)[0]) not in self.cases:
+                self.cases = [worst, *self.cases][: self._size + _FIRST_SIZE]
+        return with_headroom(scorer, assignment, scores) if count >= len(order) else scores
 
     def _is_hopeless(self, scores: Scores) -> bool:
         lowest = scores.lowest

@@ -67,8 +67,13 @@ class Setup:
         )
 
 
-def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only: bool = False) -> Setup:
-    """With `ranges_only`, it is quick to set up and serves to find exponents, but TF32 is not checked."""
+def prepare(
+    survey: Survey, deadline: Deadline, progress: Progress, ranges_only: bool = False, earlier: Screen | None = None
+) -> Setup:
+    """With `ranges_only`, it is quick to set up and serves to find exponents, but TF32 is not checked.
+
+    The emulator and the results of an `earlier` such set-up of this survey are used again.
+    """
     inputs, reference = (subject := survey.subject).inputs, subject.reference
     model, options, work = inputs.model, inputs.options, survey.traced.work(inputs.model)
     pinned, pinned_fp16 = resolve_pins(model, options.fp32, options.fp16)
@@ -77,7 +82,9 @@ def prepare(survey: Survey, deadline: Deadline, progress: Progress, ranges_only:
     kernels = replace(kernels, tf32=kernels.tf32 and options.tf32 and any(n.kind is Kind.HEAVY for n in model.nodes))
     progress.stage("Emulator")
     if subject.on_cpu:
-        scorer = EmulatedScorer(subject, kernels, deadline, ranges_only)
+        scorer = earlier.scorer if earlier else EmulatedScorer(subject, kernels, deadline, ranges_only)
+        if earlier:
+            scorer.emulator.expect_all_gates()
         if kernels.tf32 and "tf32" not in options.model_fields_set and not ranges_only:
             with deadline.limited(None):
                 objection = _objection_to_tf32(scorer, survey.guarded)

@@ -56,11 +56,8 @@ class Search:
             for target, following in zip(targets, [*targets[1:], None], strict=True):
                 with self._deadline.limited(_MOVE_SHARE if following else 1):
                     self.problems[target] = problem
-                    findings = self._localize(
-                        problem, orders_front=not (following in QUANTIZED or self._counterexamples)
-                    )
-                    if findings.has_rounding_faults and not problem.move.quantizes:
-                        self._trials = max(self._trials, self._policy.trials_for_rounding)
+                    is_final = not (following in QUANTIZED or self._counterexamples)
+                    findings = self._localize(problem, orders_front=is_final and not self._policy.enough_points)
                     budget = self._budget(targets, findings, spent)
                     self._run_trials(problem, findings, range(spent, budget))
                 if following:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from mpsearch.records.formats import Array
 from mpsearch.records.signature import Outputs
@@ -39,7 +39,7 @@ class Detections:
         cost = _FIRM * (2.0 * (self.lists[:, None] != _lists(actual[name], axis)) - self.is_sure[:, None])
         for name, rows in found.items() if count else ():
             cost += differences(*(item.reshape(len(item), -1).T for item in (self.rows[name], rows))).clip(max=1)
-        chosen = linear_sum_assignment(cost.T)[1]
+        chosen = scipy.optimize.linear_sum_assignment(cost.T)[1]
         return {name: rows[chosen].reshape(actual[name].shape) for name, rows in self.rows.items()}
 
 

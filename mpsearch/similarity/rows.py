@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from mpsearch.records.formats import Array, Floats, is_float
 from mpsearch.records.measurement import USUAL_ERROR
@@ -106,5 +106,5 @@ def _match(cost: Floats, ranked: Ranked, index: int) -> tuple[Array, Array]:
     # A row that may drop out takes whatever is left, which is the runner-up that came in.
     capped = np.where(last[:, None], np.minimum(cost, _SAME_ROW), np.minimum(cost, 1))
     allowed = near | np.eye(len(scores), dtype=bool)
-    order = linear_sum_assignment(np.where(allowed, capped, np.inf))[1]
+    order = scipy.optimize.linear_sum_assignment(np.where(allowed, capped, np.inf))[1]
     return order, last & (cost[np.arange(len(order)), order] > _SAME_ROW)

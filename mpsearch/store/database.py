@@ -93,7 +93,7 @@ def _refuse_damaged(error: BaseException, label: str) -> None:
 
 
 class Database:
-    def __init__(self, url: sqlalchemy.URL, label: str, shared: bool) -> None:
+    def __init__(self, url: sqlalchemy.URL, label: str, shared: bool, just_made: bool = False) -> None:
         self.label, self.shared = label, shared
         self.last_outage = -float("inf")
         self._is_server = url.get_backend_name() != "sqlite"
@@ -104,7 +104,8 @@ class Database:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
 
         def connect() -> optuna.storages.RDBStorage:
-            return optuna.storages.RDBStorage(url.render_as_string(hide_password=False), settings)
+            text = url.render_as_string(hide_password=False)
+            return optuna.storages.RDBStorage(text, settings, just_made, skip_table_creation=just_made)
 
         # Workers that start together race to make the tables, and the losers fail in many ways.
         give_up = time.monotonic() + _FIRST_CONTACT_SECONDS * shared
@@ -131,16 +132,16 @@ class Database:
     def in_file(cls, path: Path) -> "Database":
         """A new file appears whole, tables included."""
 
-        def at(file: Path) -> "Database":
-            return cls(sqlalchemy.URL.create("sqlite", database=str(file.resolve())), str(path), shared=False)
+        def at(file: Path, just_made: bool = False) -> "Database":
+            return cls(sqlalchemy.URL.create("sqlite", database=str(file.resolve())), str(path), False, just_made)
 
-        if not path.exists():
+        if is_new := not path.exists():
             with staged(path.parent) as staging:
                 try:
                     at(staging / path.name).close()
                 except InputError as error:
                     raise MpsearchError(f"{error} Free some space, or choose another folder.") from None
-        return at(path)
+        return at(path, just_made=is_new)
 
     def retry(self, action: Callable[[], T]) -> T:
         """`action` must be safe to repeat."""

@@ -1,9 +1,11 @@
 """Converts one model with one peer. Runs in the peers' environment: convert.py TOOL MODEL_FOLDER OUTPUT."""
 
+import importlib
 import os
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -101,4 +103,8 @@ TOOLS = {
 }
 
 if __name__ == "__main__":
+    if sys.argv[1].startswith("autocast"):
+        importlib.import_module("modelopt.onnx.autocast")
+    started = time.monotonic()
     onnx.save((TOOLS | QUANTIZERS)[sys.argv[1]](Path(sys.argv[2])), sys.argv[3])
+    print(f"Seconds after the imports: {time.monotonic() - started:.2f}")

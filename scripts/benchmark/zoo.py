@@ -8,6 +8,7 @@ import json
 import resource
 import shutil
 import subprocess
+from pathlib import Path
 
 import pandas as pd
 from environments import HERE, RUNS, python_for, timed
@@ -29,10 +30,15 @@ def cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def measure(name: str, part: str) -> dict:
-    folder, out = EXPORTS / "zoo" / name, RUNS / "zoo" / name / part
+def exported(name: str) -> Path:
+    folder = EXPORTS / "zoo" / name
     if not (folder / "further" / "99.npz").exists():
         subprocess.run([python_for("export"), HERE / "export_zoo.py", folder.parent, name], check=True)
+    return folder
+
+
+def measure(name: str, part: str) -> dict:
+    folder, out = exported(name), RUNS / "zoo" / name / part
     shutil.rmtree(out, ignore_errors=True)
     model, started = folder / "model.onnx", cpu_seconds()
     numbers, flags = PARTS.get(part, ((), ()))

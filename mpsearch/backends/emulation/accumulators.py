@@ -5,14 +5,15 @@ of the running sum's usual size, and adds that error times the root of the numbe
 size comes from the result and from the sum over the first half of the depth. This is deterministic and has the
 right variance, and costs half a product.
 
-*Overflow.* A product is summed again in parts, and is infinite wherever a partial sum leaves the range. A reduction may
-add in any order, so it is infinite wherever its terms of one sign together leave the range.
+*Overflow.* A product is summed again in parts, and is infinite wherever a partial sum leaves the range. That is skipped
+on an input where the norms of its operands show that no sum can. A reduction may add in any order, so it is infinite
+wherever its terms of one sign together leave the range.
 
 An operator that accumulates in its output gets no such noise, but is computed update by update.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,7 @@ _VARIANCE = 0.38
 
 
 class AccumulatorGates:
-    """Of the `gated` nodes, only the `watched` are checked for overflow, which costs several times as much."""
+    """Of the `gated` nodes, only the `watched` are checked for overflow, which makes the graph much larger."""
 
     def __init__(
         self,
@@ -51,19 +52,22 @@ class AccumulatorGates:
         self._model, self._kernels, self._watched, self._name = model, kernels, watched, name
         self._gated, self._precisions = gated, precisions
         self._opset, self._constants = opsets(proto)[""], dict[str, TensorProto]()
-        self._flags, self._limit, self._gain, self._fixed_gain = (name.numbered() for _ in range(4))
+        self._flags, self._limit, self._harmless, self._gain, self._fixed_gain = (name.numbered() for _ in range(5))
         self._switches: dict[str, tuple[int, bool, int]] = {}
         """For each flag: its node's position, whether it is for a wide accumulator, and the format of its updates."""
         self.peaks: dict[str, int] = {}
         """The outputs that give the largest running sum of each watched node outside bodies, with its position."""
-        graph = proto.graph
+        self._halves: dict[str, tuple[str, int]] = {}
+        """The inputs that hold the first rows of a weight that is fed, with that weight and their number."""
+        graph, self._fed = proto.graph, {info.name for info in proto.graph.input}
         self._add_to(graph)
+        graph.input.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in self._halves)
         flags = [*self._switches, name.numbered()]
         count: dict[str, Any] = {"num_outputs": len(flags)} if self._opset >= 18 else {}
         graph.node.insert(0, helper.make_node("Split", [self._flags], flags, **count))
         graph.initializer.extend(self._constants.values())
         graph.input.append(helper.make_tensor_value_info(self._flags, TensorProto.BOOL, [len(flags)]))
-        for scalar in (self._limit, self._gain, self._fixed_gain):
+        for scalar in (self._limit, self._harmless, self._gain, self._fixed_gain):
             graph.input.append(helper.make_tensor_value_info(scalar, TensorProto.FLOAT, []))
         graph.output.extend(onnx.ValueInfoProto(name=peak) for peak in self.peaks)
         self._positions, self._for_wide, self._updates = np.array([*self._switches.values()], int).reshape(-1, 3).T
@@ -78,14 +82,19 @@ class AccumulatorGates:
         )
         in_format = (assignment.array * ~assignment.wide)[self._positions] == self._updates
         flags = np.where(self._updates, in_format, flags)
-        return self._inputs(flags, FORMATS[FP16].largest / headroom, 1, round_convolutions)
+        limit = FORMATS[FP16].largest / headroom
+        return self._inputs(flags, limit, limit, 1, round_convolutions)
 
     def survey(self) -> dict[str, Array]:
         """Returns inputs with which the gates change nothing, and give their `peaks`."""
-        return self._inputs(self._watched[self._positions] & (self._for_wide + self._updates == 0), np.inf, 0, 0)
+        return self._inputs(self._watched[self._positions] & (self._for_wide + self._updates == 0), np.inf, 0, 0, 0)
+
+    def halves(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """Returns the inputs that are views of weights in `feeds`. A Slice would copy them in every run."""
+        return {name: feeds[weight][:rows] for name, (weight, rows) in self._halves.items()}
 
     def _inputs(self, flags: Mask, *scalars: float) -> dict[str, Array]:
-        names = self._limit, self._gain, self._fixed_gain
+        names = self._limit, self._harmless, self._gain, self._fixed_gain
         values = {name: np.array(value, np.float32) for name, value in zip(names, scalars, strict=True)}
         return values | {self._flags: np.append(flags, False)}
 
@@ -185,15 +194,14 @@ class AccumulatorGates:
             sizes = graph.op("Cast", graph.op("Gather", shape, [first, *total.more_axes]), to=TensorProto.FLOAT)
             terms = graph.op("Mul", graph.op("ReduceProd", sizes, keepdims=0), float(total.taps))
 
-        def part(graph: GraphBuilder, start: Operand, end: Operand, without: str = "") -> str:
+        def part(graph: GraphBuilder, start: Operand, end: Operand, without: str = "", rows: str = "") -> str:
             cut = "Slice" if self._opset >= 10 else "DynamicSlice"
-            operands = [graph.op(cut, left, start, end, [first]), graph.op(cut, right, start, end, axis)]
+            operands = [graph.op(cut, left, start, end, [first]), rows or graph.op(cut, right, start, end, axis)]
             if node.op_type == "Gemm" and self._opset < 11:
                 operands.append(graph.op("Identity", 0.0))
             return graph.like(proto, *operands, without=without)
 
-        peak = None
-        if watched:
+        def peak_in_parts(graph: GraphBuilder) -> str:
             body = graph.inner()
             trip, going = body.declare(TensorProto.INT64, []), body.declare(TensorProto.BOOL, [])
             before, highest = body.declare(TensorProto.FLOAT), body.declare(TensorProto.FLOAT)
@@ -204,13 +212,42 @@ class AccumulatorGates:
             after = body.op("Add", before, part(body, start, body.op("Add", start, width), without="alpha"))
             loop = body.returning(body.op("Identity", going), after, body.op("Max", highest, body.op("Abs", after)))
             zeros = graph.op("Sub", result, result)
-            peak = graph.results(2, "Loop", trips, "", zeros, zeros, body=loop)[1]
+            return graph.results(2, "Loop", trips, "", zeros, zeros, body=loop)[1]
+
+        peak = None
+        if watched:
+            bound = self._largest_sum(graph, node, proto, total, depth, terms)
+            skip = graph.branch("skip", lambda inner: inner.op("Identity", 0.0))
+            fits = graph.op("Less", bound, self._harmless)
+            peak = graph.op("If", fits, then_branch=skip, else_branch=graph.branch("parts", peak_in_parts))
         if not isinstance(terms, str) and (half == [0] or terms <= (self._kernels.steps_of(total) or 0)):
             return terms, result, peak
-        first_half = part(
-            graph, [0], _at_least_one(graph, half) if isinstance(half, str) and not total.can_widen else half
-        )
+        if isinstance(half, list) and second == 0 and right in self._fed:
+            self._halves[rows := self._name.numbered()] = right, half[0]
+            first_half = part(graph, [0], half, rows=rows)
+        else:
+            end = _at_least_one(graph, half) if isinstance(half, str) and not total.can_widen else half
+            first_half = part(graph, [0], end)
         return terms, graph.op("Sum", first_half, first_half, result), peak
+
+    def _largest_sum(
+        self, graph: GraphBuilder, node: Node, proto: onnx.NodeProto, total: Product, depth: Operand, terms: str | float
+    ) -> str:
+        """No part of a sum of products exceeds the product of its two vectors' norms (Cauchy and Schwarz)."""
+        assert total.axes is not None
+        (first, second), (left, right) = total.axes, proto.input[:2]
+        length = graph.op("Cast", depth, to=TensorProto.FLOAT)
+        if (weight := self._model.constants.get(node.reads[1])) is not None and second is not None:
+            columns = np.moveaxis(weight, second, 0)
+            # The weight that is read may be rounded up.
+            others: Operand = np.array(1.01 * np.einsum("i...,i...->...", columns, columns).max(initial=0), np.float32)
+        else:
+            others = graph.op("Mul", graph.op("ReduceMax", graph.op("Mul", right, right), keepdims=0), length)
+        squares = graph.op("ReduceMax", self._reduced(graph, "ReduceSumSquare", left, [first]), keepdims=0)
+        return graph.op("Mul", graph.op("Sqrt", graph.op("Mul", squares, others)), graph.op("Div", terms, length))
+
+    def _reduced(self, graph: GraphBuilder, op_type: str, values: str, axes: list[int]) -> str:
+        return graph.op(op_type, values, axes) if self._opset >= 18 else graph.op(op_type, values, axes=axes)
 
     def _reduction(
         self, graph: GraphBuilder, node: Node, proto: onnx.NodeProto, total: Reduction, result: str, watched: bool
@@ -236,11 +273,7 @@ class AccumulatorGates:
             return terms, result, graph.op("Mul", peak, terms) if node.op_type in MEANS else peak
         if node.op_type == "LpNormalization":
             op_type, axes = "ReduceL1" if total.power == 1 else "ReduceSumSquare", [node.attribute("axis", -1)]
-            return (
-                terms,
-                result,
-                graph.op(op_type, values, axes) if self._opset >= 18 else graph.op(op_type, values, axes=axes),
-            )
+            return terms, result, self._reduced(graph, op_type, values, axes)
         return terms, result, graph.op("Pow", result, 1.0 if node.op_type == "ReduceSumSquare" else float(total.power))
 
 

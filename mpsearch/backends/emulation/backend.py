@@ -17,7 +17,7 @@ from mpsearch.backends.emulation.accumulators import AccumulatorGates
 from mpsearch.backends.emulation.gates import GatedModel
 from mpsearch.backends.emulation.pairs import PairGates, possible_pairs
 from mpsearch.backends.isolation.runtime import RuntimeSettings
-from mpsearch.backends.onnxruntime.cpu import CpuSession, fed_weights
+from mpsearch.backends.onnxruntime.cpu import CpuSession, fed_weights, rounded_to
 from mpsearch.cost.cards import TF32, Card
 from mpsearch.cost.kernels import KERNELS, Kernels
 from mpsearch.cost.prices import Prices
@@ -112,6 +112,7 @@ class Emulator:
         feeds |= session.pairs.switches(pairs, headroom)
         for pair in (pair for pair in pairs if pair.is_weight):
             feeds[session.pairs.weight_inputs[pair.node.position, pair.slot]] = self._quantized_weight(pair)
+        feeds |= session.accumulators.halves(feeds)
         returned = dict.fromkeys([*self.model.compared, *self._exposed])
         roundings = [(name, stored) for name in returned if (stored := plan.stored_as(name)) is not FP32]
         roundings += [(name, FP16) for name in self.model.fp16_io if name in returned]
@@ -132,8 +133,12 @@ class Emulator:
         if not self._watched.any() or not (session := self._session((FP16,), self._watched)).accumulators.peaks:
             return {}
         feeds = self._feeds(session, self._lowering.lower(self.model.all_fp32()), True, 1.0, tf32=False)
-        found = session.cpu.run(feeds | sample | session.accumulators.survey())
+        found = session.cpu.run(feeds | sample | session.accumulators.survey() | session.accumulators.halves(feeds))
         return {position: peak(found[name]) for name, position in session.accumulators.peaks.items()}
+
+    def expect_all_gates(self) -> None:
+        """From now on, a session that is opened has every gate."""
+        self._reopenings = _MOST_REOPENINGS
 
     def forget_weights(self) -> None:
         """Frees the rounded copies of the weights. They are made again when they are needed."""
@@ -141,11 +146,10 @@ class Emulator:
 
     def _session(self, precisions: tuple[Precision, ...], needed: Mask) -> _Session:
         with self._opening:
-            if (session := self._sessions.get(precisions)) is None:
-                self._sessions[precisions] = self._open(precisions, needed)
-            elif (needed & ~session.gated).any():
-                self._reopenings += 1
-                gated = needed | session.gated if self._reopenings < _MOST_REOPENINGS else self._everything
+            if (session := self._sessions.get(precisions)) is None or (needed & ~session.gated).any():
+                self._reopenings += session is not None
+                gated = needed | session.gated if session else needed
+                gated = gated if self._reopenings < _MOST_REOPENINGS else self._everything
                 self._sessions[precisions] = self._open(precisions, gated)
             return self._sessions[precisions]
 
@@ -171,9 +175,10 @@ class Emulator:
         return feeds
 
     def _narrow_weight(self, name: str, precision: Precision, saturate: bool) -> Array:
-        key = name, precision, saturate and name in self.model.out_of_range(precision)
+        key = name, precision, (clamps := saturate and name in self.model.out_of_range(precision))
         if key not in self._rounded:
-            self._rounded[key] = self.model.constant_in(*key).astype(np.float32)
+            values = self.model.constant_in(*key).astype(np.float32) if clamps else self.model.constants[name]
+            self._rounded[key] = rounded_to(precision, values)
         return self._rounded[key]
 
     def _quantized_weight(self, pair: Pair) -> Array:

@@ -3,7 +3,7 @@
 import importlib.metadata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ import onnxruntime
 from onnx import helper
 
 from mpsearch.backends.onnxruntime.missing import NO_KERNEL, UNREGISTERED, complaints, retype_missing
+from mpsearch.model.builder import GraphBuilder
 from mpsearch.model.ends import up_to_plugins
 from mpsearch.model.graph import Model, Node
 from mpsearch.model.protos import Namer, all_graphs, clone, find_schema, opsets, replace_nodes
 from mpsearch.model.weights import is_stub
 from mpsearch.records.errors import CandidateError, InputError, brief
-from mpsearch.records.formats import Array
+from mpsearch.records.formats import FORMATS, Array, Precision
 from mpsearch.records.signature import Outputs
 from mpsearch.rewrite.stand_ins import make_comparable
 
@@ -124,6 +125,22 @@ def _open(proto: onnx.ModelProto, options: Any) -> Any:
         return onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise CandidateError(brief(error)) from None
+
+
+@cache
+def _rounding_session(precision: Precision) -> Any:
+    graph = GraphBuilder(Namer(["values"]), {})
+    rounded = graph.op("Cast", graph.op("Cast", "values", to=FORMATS[precision].onnx_type), to=onnx.TensorProto.FLOAT)
+    options = session_options(())
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena, options.intra_op_num_threads = False, 1
+    return _open(graph.model({"values": None}, {rounded: None}), options)
+
+
+def rounded_to(precision: Precision, values: Array) -> Array:
+    """Returns in FP32 what a float format holds of FP32 values. On large arrays, NumPy takes ten times as long."""
+    rounded: Array = _rounding_session(precision).run(None, {"values": values})[0]
+    return rounded
 
 
 def _complaint(custom_ops: Sequence[Path], proto: onnx.ModelProto) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mpsearch.model.groups import label_components
 from mpsearch.records.formats import Array, Floats
@@ -144,10 +144,10 @@ class _Merged:
             return np.zeros(self.size), 0.0
         owners = variables.astype(int)
         sums = sparse.csc_array((directions, (owners, np.arange(len(owners)))), shape=(self.size, len(owners)))
-        found = milp(
+        found = scipy.optimize.milp(
             _UNIT * (slopes + (step_slopes + _CHANGE * self._members)[owners]),
-            constraints=LinearConstraint(self._matrix @ sums, 0, 0),
-            bounds=Bounds(0, lengths),
+            constraints=scipy.optimize.LinearConstraint(self._matrix @ sums, 0, 0),
+            bounds=scipy.optimize.Bounds(0, lengths),
             integrality=int(whole is not None),
             options={"node_limit": _MOST_NODES, "mip_rel_gap": 0},
         )

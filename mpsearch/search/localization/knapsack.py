@@ -7,8 +7,8 @@ condition, and an integer program finds the fastest set whose sums all fit.
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
 
 from mpsearch.cost.prices import MoveCost
 from mpsearch.records.formats import Floats, Mask
@@ -106,13 +106,13 @@ def _fastest_within(cost: MoveCost, allowed: Mask, loads: Floats, tried: Sequenc
     )
     rows = np.vstack([np.minimum(loads[:, nodes], 2), *(np.where(item[nodes], 1.0, -1.0) for item in tried)])
     limits = [*[1] * len(loads), *(item.sum() - 1 for item in tried)]
-    found = milp(
+    found = scipy.optimize.milp(
         prices / np.abs(prices).sum() * 1e3,
         integrality=np.arange(len(prices)) < len(nodes),
-        bounds=Bounds(0, 1),
+        bounds=scipy.optimize.Bounds(0, 1),
         constraints=[
-            LinearConstraint(links, ub=0),
-            LinearConstraint(np.pad(rows, [(0, 0), (0, len(prices) - len(nodes))]), ub=limits),
+            scipy.optimize.LinearConstraint(links, ub=0),
+            scipy.optimize.LinearConstraint(np.pad(rows, [(0, 0), (0, len(prices) - len(nodes))]), ub=limits),
         ],
         options=dict(_SOLVER),
     )

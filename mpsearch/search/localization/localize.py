@@ -82,37 +82,41 @@ class Localizer:
     def localize(self, orders_front: bool = True) -> Findings:
         """Where FP16 accumulators fail, it finds the layers with all of them wide, and then narrows what it can.
 
-        Without `orders_front`, it stops as soon as it knows that nothing is at fault.
+        Once the fastest assignment that is in range passes, probes serve only to order the front.
         """
         if self._move.quantizes:
             return self._localize_pairs()
         self._widen(self._given.model.mask(self._overflows))
-        problem, suspects, complete = self._problem, RangeSuspects.of_range(self._problem, self._screen), False
+        suspects, complete = RangeSuspects.of_range(self._problem, self._screen), False
         suspects.progress = self._progress
         with suppress(OutOfTimeError):
-            self._progress.stage("Value ranges")
-            self._screen.choose(self._move.apply(suspects.in_range()))
             if suspects.tensors:
-                self._attempt(self._trimmed(suspects.in_range()))
+                if self._scorer.deadline.remaining() < math.inf:
+                    # A timeout may end the experiments, and should leave more than FP32.
+                    self._attempt(self._trimmed(suspects.in_range()))
                 experiments = self._budget(seconds=30, runs_each=3, least=8, most=64)
                 self._progress.stage("Suspects of range", experiments + 3)
                 suspects.prove(experiments)
             self._keep_clamping(allowed := suspects.in_range())
-            if not self._attempt(self._trimmed(allowed)):
+            self._progress.stage("All that is in range")
+            self._screen.choose(self._move.apply(fastest := self._trimmed(allowed)))
+            if not self._attempt(fastest):
                 self._widen(self._may_widen)
-            easy = self._attempt(self._trimmed(allowed)) & self._attempt(allowed, keep=False)
-            if not easy:
+            if not self._attempt(self._trimmed(allowed)):
                 self._evidence = self._shadow(allowed)
-            # With nothing left to mend, probes serve only to order the front.
-            probes = self._budget(4, 2, 24, 48) * orders_front if easy else self._budget(60, 2, 40, 240)
-            self._progress.stage("Bisection", probes)
-            underflowing = [problem.model.touching[name][0] for name in self._evidence.underflows]
-            steering = [*list(self._evidence.jumps)[:4], *underflowing]
-            self._learned.explore(allowed, steering, self._allowed_noise, probes)
-            self._find_fastest(allowed)
+                self._bisect(allowed, self._budget(60, 2, 40, 240))
+            elif orders_front:
+                self._attempt(allowed, keep=False)
+                self._bisect(allowed, self._budget(4, 2, 24, 48))
             self._narrow()
             complete = True
         return self._findings(suspects.in_range(), suspects.faults(), complete)
+
+    def _bisect(self, allowed: Mask, probes: int) -> None:
+        self._progress.stage("Bisection", probes)
+        underflowing = [self._problem.model.touching[name][0] for name in self._evidence.underflows]
+        self._learned.explore(allowed, [*list(self._evidence.jumps)[:4], *underflowing], self._allowed_noise, probes)
+        self._find_fastest(allowed)
 
     def _localize_pairs(self) -> Findings:
         """Scales keep every value in range, so all faults are of rounding or clipping."""

@@ -32,14 +32,15 @@ def without_range_guards(problem: Problem) -> Problem:
 
 
 def harmful(suspects: RangeSuspects) -> RangeSuspects:
-    suspects.prove(_MOST_EXPERIMENTS)
+    """A mend that serves one repeated block costs no more in its twins, so these are not told apart."""
+    suspects.prove(_MOST_EXPERIMENTS, singly=False)
     return suspects
 
 
 def find_ranges(problem: Problem, scorer: EmulatedScorer, extrapolated: Mapping[str, float]) -> Ranges:
     model, reference, limit = problem.model, scorer.reference, FORMATS[FP16].largest / scorer.headroom
     spans = measure_spans(model, reference, extrapolated, scorer.custom_ops)
-    problem, screen = without_range_guards(problem), Screen(scorer.afresh())
+    problem, screen = without_range_guards(problem), Screen(scorer)
     known = {name: spans[name] for name in model.touching if name in spans}
     inner = {name: span for name, span in known.items() if name not in reference.peaks and name not in model.constants}
     loud = RangeSuspects.of_range(problem, screen, {n: s.loudest_sample for n, s in inner.items() if s.peak > limit})

@@ -12,8 +12,9 @@ from typing import Self
 import numpy as np
 
 from mpsearch.model.groups import label_components
+from mpsearch.records.assignment import Assignment
 from mpsearch.records.formats import FORMATS, Mask
-from mpsearch.records.measurement import AMPLE_LOAD
+from mpsearch.records.measurement import AMPLE_LOAD, Scores
 from mpsearch.records.reasons import Cause
 from mpsearch.records.study import Fault
 from mpsearch.search.problem import Problem
@@ -37,8 +38,11 @@ class RangeSuspects:
     worst_samples: Mapping[str, str] = field(default_factory=dict)
     """Where to try a suspect, if not at its peak in the reference."""
     progress: Progress = field(default_factory=Progress)
+    _tried: set[Assignment] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        # With wide accumulators, the rounding of a running sum takes no blame.
+        self.problem = self.problem.widening(self.problem.model.can_widen)
         self.tensors = [name for name in self.tensors if self.problem.free[self.problem.model.touching[name]].any()]
 
     @classmethod
@@ -51,9 +55,8 @@ class RangeSuspects:
     def in_range(self) -> Mask:
         return self.problem.legal(~self._nodes(self.tensors))
 
-    def prove(self, budget: int) -> None:
-        """Releases what is harmless, in about `budget` experiments: twins together, then alone, then in parts."""
-        last = self.screen.scorer.evaluations + budget
+    def prove(self, budget: int, singly: bool = True) -> None:
+        """Releases what is harmless, in about `budget` experiments: twins together, then in parts, then `singly`."""
         families: dict[frozenset[int], list[list[str]]] = {}
         for cluster in self._clusters():
             families.setdefault(frozenset(map(self._role, cluster)), []).append(cluster)
@@ -63,10 +66,10 @@ class RangeSuspects:
         for family in guilty:
             roles = dict.fromkeys(self._role(name) for name in family[0])
             for role in roles if len(roles) > 1 else ():
-                if self.screen.scorer.evaluations < last:
+                if len(self._tried) < budget:
                     self._release([name for cluster in family for name in cluster if self._role(name) == role])
-        for cluster in (cluster for family in guilty if len(family) > 1 for cluster in family):
-            if self.screen.scorer.evaluations < last:
+        for cluster in (cluster for family in guilty if singly and len(family) > 1 for cluster in family):
+            if len(self._tried) < budget:
                 self._release(cluster)
 
     def faults(self) -> list[Fault]:
@@ -97,9 +100,16 @@ class RangeSuspects:
         if not freed.any():
             return False
         scorer, assignment = self.screen.scorer, self.problem.move.alone(self.problem.legal(freed))
+        self._tried.add(assignment)
+
+        def scores_on(samples: Sequence[str]) -> Scores:
+            return scorer.on(assignment, samples, scorer.headroom, tf32=False, strict=True)
+
+        def is_gross_on(samples: Sequence[str]) -> bool:
+            return (scores := scores_on(samples)).noise >= _GROSS_NOISE and self.problem.goals.load(scores) > AMPLE_LOAD
 
         def harmless_on(samples: Sequence[str]) -> bool:
-            scores = scorer.on(assignment, samples, scorer.headroom, tf32=False, strict=True)
+            scores = scores_on(samples)
             if scores.noise <= _HARMLESS_NOISE or self.problem.goals.load(scores) <= AMPLE_LOAD:
                 return True
             return scores.noise < _GROSS_NOISE and scores.noise <= _BY_CHANCE * self._noise_of_inputs(freed, samples)
@@ -108,7 +118,7 @@ class RangeSuspects:
         worst = [key for key, _ in named.most_common()] or scorer.reference.peak_cases(tensors)
         likeliest = [*worst[: _MOST_SAMPLES - 1], self.screen.cases[0]]
         padded = [key for key in scorer.reference.stress if scorer.reference.cases[key].kind != "corner"]
-        harmless = harmless_on(likeliest) and (not padded or harmless_on(padded))
+        harmless = not is_gross_on(likeliest[:1]) and harmless_on(likeliest) and (not padded or harmless_on(padded))
         self.progress.advance()
         if harmless:
             self.tensors = staying
@@ -122,6 +132,7 @@ class RangeSuspects:
             problem.model.writer[name].position for name in reads if name in problem.model.writer
         )
         assignment = problem.move.alone(problem.legal(before & self.in_range()))
+        self._tried.add(assignment)
         noise = self.screen.scorer.on(assignment, samples, tf32=False, strict=True).noise
         return noise if noise < _GROSS_NOISE else 0.0
 

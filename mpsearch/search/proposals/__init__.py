@@ -31,6 +31,8 @@ class State:
     meter: Meter
     trials: Sequence[Trial]
     rejected: Rejections
+    masked: Mask
+    """The nodes that an attention mask passes through, and that localization's answer has moved."""
     _rejections: int = 0
 
     @cached_property

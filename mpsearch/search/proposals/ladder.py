@@ -17,9 +17,17 @@ _MOST_NEIGHBOUR_GROUPS = 48
 
 def fill_front(state: State, forecast: Forecast) -> Iterator[Candidate]:
     masks = (*forecast.passing_rungs(), *_neighbours(state.problem, forecast))
+    if points := state.meter.policy.enough_points:
+        masks = tuple(moved for moved in masks if forecast.is_in_a_gap(moved, points)) or masks
     promising = sorted(((forecast.promise(moved), moved) for moved in masks), key=lambda pair: -pair[0])[:_MOST_TRIED]
-    trimmed = (forecast.trimmed(moved) for promise, moved in promising if promise >= state.meter.policy.least_promise)
+    worthwhile = (moved for promise, moved in promising if promise >= state.meter.policy.least_promise)
+    trimmed = (_with_whole_mask(state, forecast.trimmed(moved)) for moved in worthwhile)
     return state.screened((moved for moved in trimmed if not forecast.crowds_the_fastest(moved)), "planned")
+
+
+def _with_whole_mask(state: State, moved: Mask) -> Mask:
+    """An attention mask that changes its format on the way to the scores becomes infinite, or stops hiding them."""
+    return moved | state.masked if (moved & state.masked).any() else moved
 
 
 def _neighbours(problem: Problem, forecast: Forecast) -> Iterator[Mask]:
