@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from mpsearch.backends import selection
+from mpsearch.backends import selection, timing
 from mpsearch.cli.main import app
 from mpsearch.evidence import buildcheck
 from mpsearch.records.errors import BackendUnavailableError
@@ -74,6 +74,16 @@ def build_only_where_asked(monkeypatch):
 
     for job in ("jobs.workspace", "jobs.select"):
         monkeypatch.setattr(f"mpsearch.{job}.open_build_check", open_if_asked)
+
+
+@pytest.fixture(autouse=True)
+def short_timings(monkeypatch, request):
+    """A timing on lavapipe takes real seconds, and no test depends on how good it is."""
+    if "webgpu" in request.fixturenames or "backend_selection" in request.fixturenames:
+        for name in ("WARM_UP_SECONDS", "ROUND_SECONDS", "SUSTAINED_SECONDS", "_SETTLING_SECONDS"):
+            monkeypatch.setattr(timing, name, getattr(timing, name) / 20)
+    elif "stand_in" in request.fixturenames:
+        monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0.0)
 
 
 @pytest.fixture

@@ -78,6 +78,8 @@ def main() -> None:
         try:
             app(prog_name="mpsearch")
         finally:
+            # Python's last collection would take half a second, only to free memory that the exit frees anyway.
+            gc.freeze()
             sys.stdout.flush()
     except OSError as error:
         # Python flushes once more as it exits, and would print the error again.

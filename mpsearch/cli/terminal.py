@@ -66,14 +66,17 @@ class Terminal(Progress, logging.Handler):
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
             bars.TimeElapsedColumn(),
+            bars.TimeRemainingColumn(),
         )
         self._bars = bars.Progress(*columns, console=self._err, transient=True, redirect_stdout=False)
         self._task: bars.TaskID | None = None
         self._title, self._done, self._reported = "", 0, 0.0
+        self._started = 0.0
         self._total: int | None = None
 
     def stage(self, title: str, total: int | None = None) -> None:
-        self._title, self._total, self._done, self._reported = title, total, 0, time.monotonic()
+        self._title, self._total, self._done = title, total, 0
+        self._started = self._reported = time.monotonic()
         if not self._err.is_terminal:
             return self.note(f"{title}...")
         self._bars.start()
@@ -89,7 +92,8 @@ class Terminal(Progress, logging.Handler):
             self._bars.update(self._task, completed=self._done, total=total)
         elif time.monotonic() - self._reported >= _SECONDS_PER_LINE:
             self._reported = time.monotonic()
-            self.note(f"{self._title}: {self._done}" + (f" of at most {total}" if total else ""))
+            left = (self._reported - self._started) * ((total or 0) / self._done - 1)
+            self.note(f"{self._title}: {self._done}" + f" of at most {total}, up to {left:.0f} s left" * bool(total))
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING

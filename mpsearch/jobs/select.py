@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from mpsearch.report.page import Remarks
 from mpsearch.report.publish import Result, SearchResult, publish
 from mpsearch.rewrite.exponents import mended
 from mpsearch.search.standings import Standings
-from mpsearch.search.winner import Examiner, settle
+from mpsearch.search.winner import Examiner, Winner, settle
 from mpsearch.similarity.comparer import make_goals, with_output_names
 from mpsearch.similarity.task import require_useful_drop
 from mpsearch.store.command import flags, select_command
@@ -93,7 +93,16 @@ def run_select(
             with stack, open_build_check(scaled, description, options, target.scratch, deadline, progress) as check:
                 winner = settle(standings, examiner, check, trial)
             assert winner is not None
-            return publish(winner, Remarks([*reach, *goals], warnings=warnings), source, target)
+            notes = list(_on_filling_in(winner, options)) if trial is None else []
+            return publish(winner, Remarks([*reach, *goals], notes=notes, warnings=warnings), source, target)
+
+
+def _on_filling_in(winner: Winner, options: Options) -> Iterator[str]:
+    """Gives the command that searches for a goal which lies between the points that the study has."""
+    request, found = winner.standings.request, list(filter(None, winner.standings.findings.values()))
+    if found and found[-1].floors != request.goals.limits and winner.choice.point.assignment != found[-1].fastest:
+        again = f"{request.command.splitlines()[0]} {shlex.join(flags(options, _GOALS))}"
+        yield f"The search was for another goal, so a faster point may meet this one. This looks for it: {again}"
 
 
 def _sources(options: Options, request: Request) -> dict[str, Sequence[Any]]:

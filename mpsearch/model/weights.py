@@ -97,11 +97,13 @@ def save(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> 
 
 
 def save_hollow(model: onnx.ModelProto, weight: Callable[[str], Array], path: Path) -> None:
-    """As `save`, for a file of which only the types and shapes are read. Its large float weights have no values."""
-    (data_path := path.with_name(path.name + ".data")).touch()
-    for tensor in (tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if is_stub(tensor)):
+    """As `save`, for a file of which only types and shapes are read. Its large float weights are all zeros."""
+    stubs = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if is_stub(tensor)]
+    with (data_path := path.with_name(path.name + ".data")).open("wb") as file:
+        file.truncate(max(map(_plain_size, stubs), default=0))
+    for tensor in stubs:
         if is_float(helper.tensor_dtype_to_np_dtype(tensor.data_type)):
-            make_stub(tensor, data_path.name)
+            make_stub(tensor, data_path.name, offset=0, length=_plain_size(tensor))
         else:
             _inline(tensor, weight(location(tensor)))
     path.write_bytes(model.SerializeToString())

@@ -32,7 +32,7 @@ _EMULATED_TRIALS = 10
 class Policy:
     trials: int
     enough_points: int = 0
-    """The search of floats ends once the front has this many points. With 0, it goes on while it has trials."""
+    """Once the front has this many points, only a faster one in floats gets a trial. With 0, there is no such end."""
     quantized_trials: int = _ENGINE_TRIALS // 2
     """The trials that each move to 8 bits adds."""
     least_promise: float = 0.0003

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mpsearch.mend.clamping import masked_nodes
-from mpsearch.records.measurement import Point, find_origin, pareto_front
+from mpsearch.records.measurement import Point, find_origin
 from mpsearch.records.study import Findings
 from mpsearch.search.forecast import Forecast
 from mpsearch.search.localization.noise import NoiseModel, allowed_noise
@@ -44,18 +44,16 @@ class Planner:
             if assignment not in state.taken:
                 return self._space.candidate(assignment, origin)
         points = [trial.point for trial in trials if trial.point]
-        if not self._problem.move.quantizes and self._has_enough(points):
+        policy, in_floats = self._policy, not self._problem.move.quantizes
+        if in_floats and policy.ends_at_all_fp16 and _all_fp16_is_enough(points, self._problem):
             return None
         forecast = self._forecast(trials, points)
         may_plan = sum(trial.counts for trial in trials) < self._planned_trials
         strategies: tuple[Strategy, ...] = (*(_PLANNED if may_plan else ()), self._sampler)
+        if in_floats and 0 < policy.enough_points <= len(forecast.front):
+            strategies = (work_back,)
         candidates = (candidate for strategy in strategies for candidate in strategy(state, forecast))
         return next((candidate for candidate in candidates if candidate.assignment not in state.taken), None)
-
-    def _has_enough(self, points: Sequence[Point]) -> bool:
-        if self._policy.enough_points:
-            return len(pareto_front(points, self._problem.goals)) >= self._policy.enough_points
-        return self._policy.ends_at_all_fp16 and _all_fp16_is_enough(points, self._problem)
 
     def _forecast(self, trials: Sequence[Trial], points: Sequence[Point]) -> Forecast:
         moved, rejected = self._problem.move.moved, list(self._rejected.values())

@@ -152,7 +152,7 @@ class Search:
         stored = study.findings(move.target)
         assert stored is not None
         with self._deadline.limited(_LOCALIZATION_SHARE):
-            if (findings := localizer.resume(stored)) is not stored:
+            if (findings := localizer.resume(stored, orders_front)) is not stored:
                 study.save(findings)
         return findings
 

@@ -154,17 +154,21 @@ class DecoderStep(torch.nn.Module):
         return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
 
-def distilgpt2(path: Path) -> Samples:
+def decoder(path: Path, repository: str) -> Samples:
     """One graph for prefill and decoding. Every fourth sample is a prefill, and the others decode a last token."""
-    repository = "distilbert/distilgpt2"
-    step = DecoderStep(transformers.GPT2LMHeadModel.from_pretrained(repository, attn_implementation="eager")).eval()
-    parts = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    model = transformers.AutoModelForCausalLM.from_pretrained(repository, attn_implementation="eager", dtype="float32")
+    step, config = DecoderStep(model).eval(), model.config
+    heads, width = (
+        getattr(config, "num_key_value_heads", config.num_attention_heads),
+        config.hidden_size // config.num_attention_heads,
+    )
+    parts = [f"{layer}.{part}" for layer in range(config.num_hidden_layers) for part in ("key", "value")]
     names = ["input_ids", "attention_mask", "position_ids", *(f"past.{part}" for part in parts)]
     samples = []
     for index, sample in enumerate(tokenize(repository)):
         ids = torch.from_numpy(sample["input_ids"])
         mask, positions = torch.ones_like(ids), torch.arange(ids.shape[1])[None]
-        inputs = [ids, mask, positions, *[torch.zeros(1, 12, 0, 64)] * len(parts)]
+        inputs = [ids, mask, positions, *[torch.zeros(1, heads, 0, width)] * len(parts)]
         if index % 4:
             with torch.no_grad():
                 inputs = [ids[:, -1:], mask, positions[:, -1:], *(part[:, :, :-1] for part in step(*inputs)[1:])]
@@ -244,7 +248,8 @@ MODELS: dict[str, Callable[[Path], Samples]] = {
     "flan-t5-small": flan_t5,
     "flan-t5-base-encoder": lambda path: t5_encoder(path, "google/flan-t5-base"),
     "wav2vec2-base": wav2vec2,
-    "distilgpt2": distilgpt2,
+    "distilgpt2": lambda path: decoder(path, "distilbert/distilgpt2"),
+    "smollm2": lambda path: decoder(path, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "sst2": sst2,
     "resnet-50-64": lambda path: resnet(path, CALIBRATED_SAMPLES * 3 // 2),
     "minilm-64": lambda path: minilm(path, SENTENCES + MORE_SENTENCES),

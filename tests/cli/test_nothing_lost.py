@@ -225,6 +225,7 @@ URL = "postgresql://me:hunter2@127.0.0.1/search"
 )
 def test_no_error_shows_a_password(words, study, cli, monkeypatch):
     monkeypatch.setattr("mpsearch.jobs.dashboard._GRACE_SECONDS", 0)
+    monkeypatch.setattr("mpsearch.store.database._FIRST_CONTACT_SECONDS", 0)
     Path("list.toml").write_text(f'storage = ["{URL}"]')
     Path("table.toml").write_text('storage = {user = "me", secret = "hunter2"}')
     assert "hunter2" not in cli(*words, status=2).output

@@ -8,13 +8,19 @@ from mpsearch.records.signature import InputSpec
 from tests.emulation import reference_of
 from tests.graphs import normal, parse, save
 
+FAR_BELOW, NEAR_THE_FLOOR, WITH_A_TAIL = [0.1, 0.11], [0.5, 0.8], [0.1, 0.1, 0.8]
+
 
 @pytest.mark.parametrize(
-    ("spread", "run_seconds", "count"),
-    [(1.1, 1.0, 16), (1.1, 0.025, 40), (1.1, 0.001, 128), (8, 1.0, 50), (8, 0.01, 512), (8, 100, 16)],
+    ("errors", "run_seconds", "count"),
+    [
+        *((FAR_BELOW, *pair) for pair in [(1.0, 16), (0.005, 40), (0.001, 128)]),
+        *((NEAR_THE_FLOOR, *pair) for pair in [(1.0, 16), (0.025, 40), (0.001, 512)]),
+        *((WITH_A_TAIL, *pair) for pair in [(1.0, 50), (0.01, 512), (100, 16)]),
+    ],
 )
-def test_copies_stop_early_only_where_their_errors_are_tight(spread, run_seconds, count):
-    ratios = [0.1, 0.1 * spread] * 300
+def test_copies_stop_early_only_where_their_errors_are_tight(errors, run_seconds, count):
+    ratios = errors * 300
     assert next(size for size in range(600) if are_enough(ratios[:size], run_seconds)) == count
 
 

@@ -118,3 +118,9 @@ def test_apply_refuses_an_edit_that_the_checker_refuses(cli):
         "onnx.checker refuses the mixed" in cli("apply", "edited.json", "model.onnx", "-o", "m.onnx", status=2).stderr
     )
     assert not Path("m.onnx").exists()
+
+
+def test_the_checker_accepts_large_weights_without_their_values():
+    model = parse("g (float[2,256] x) => (float[2,256] y) { y = MatMul(x, w) }", w=normal(256, 256) / 16)
+    result = mpsearch.optimize(model, **SHARE | {"build_check": False})
+    assert result.manifest.result.fp16_mac_share == 1 and "onnx.checker" not in result.verdict

@@ -73,7 +73,7 @@ def test_the_search_goes_up_to_a_plugin(backend, rescale, backend_selection):
         [last] boxes = MatMul(n, w) early = Relu(n) [nms] kept = TRT.Made_TRT(boxes) [behind] y = Add(kept, n) }}"""
     save(with_domain(parse(text, 17, w=normal(16, 16) / 4, large=normal(16, 16) * 99), "TRT"))
     data = samples(4, 16)
-    result = mpsearch.optimize("model.onnx", data=data, **SETTINGS | on(backend), rescale=rescale)
+    result = mpsearch.optimize("model.onnx", data=data, **SETTINGS | on(backend) | {"rescale": rescale})
     found = [precisions(result)[name] for name in ("square", "last", "behind")]
     assert found == ["fp16" if rescale else "fp32", "fp16", "fp32"] and not result.missed
     assert "taken before that, at early, boxes, n" in result.verdict and "the outputs y" in result.verdict

@@ -49,7 +49,7 @@ def test_a_rerun_reuses_everything_and_more_trials_extend(case, monkeypatch):
 
 def test_sigkill_at_ten_seeded_moments(case, tmp_path):
     given, rng = case("residual_overflow"), random.Random(0)
-    stages = ["Emulator", "Baselines", "Value ranges", "Bisection", *["Trials"] * 4, "Exporting", "Exporting"]
+    stages = ["Emulator", "Baselines", "All that is in range", "Bisection", *["Trials"] * 4, "Exporting", "Exporting"]
     for moment, stage in enumerate(stages):
         out = f"out{moment}"
         with started(

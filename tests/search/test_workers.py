@@ -56,7 +56,7 @@ def test_three_workers_outlive_a_kill_and_a_restart(server, case, stand_in):
         if build["time"] < max(t.datetime_complete.timestamp() for t in complete)
     ]
     assert [model for model, count in Counter(searching).items() if count > 1] == [building["model"]]
-    assert printed.count("Value ranges...") == 1 and "does not answer" in printed
+    assert printed.count("All that is in range...") == 1 and "does not answer" in printed
     first, second = (mpsearch.Manifest.load(f"w{workers.index(worker)}/manifest.json") for worker in survivors)
     assert first == second and first.result.fp16_mac_share == pytest.approx(0.9)
     written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]

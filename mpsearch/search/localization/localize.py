@@ -30,6 +30,8 @@ from mpsearch.search.screen import Screen
 from mpsearch.search.tradeoff import cheapest, make_ladder
 from mpsearch.system.progress import OutOfTimeError, Progress
 
+_TO_FIND_FAULTS, _TO_ORDER_THE_FRONT = (60, 2, 40, 240), (4, 2, 24, 48)
+"""The budgets of probes: see `Localizer._budget`."""
 _FEWEST_CONDITIONS = 2
 _NEGLIGIBLE_NOISE = 0.1
 """Accumulators that add under this share of the answer's noise are narrowed even so."""
@@ -104,18 +106,20 @@ class Localizer:
                 self._widen(self._may_widen)
             if not self._attempt(self._trimmed(allowed)):
                 self._evidence = self._shadow(allowed)
-                self._bisect(allowed, self._budget(60, 2, 40, 240))
+                self._bisect(allowed, self._budget(*_TO_FIND_FAULTS))
             elif orders_front:
                 self._attempt(allowed, keep=False)
-                self._bisect(allowed, self._budget(4, 2, 24, 48))
+                self._bisect(allowed, self._budget(*_TO_ORDER_THE_FRONT))
             self._narrow()
             complete = True
         return self._findings(suspects.in_range(), suspects.faults(), complete)
 
     def _bisect(self, allowed: Mask, probes: int) -> None:
-        self._progress.stage("Bisection", probes)
-        underflowing = [self._problem.model.touching[name][0] for name in self._evidence.underflows]
-        self._learned.explore(allowed, [*list(self._evidence.jumps)[:4], *underflowing], self._allowed_noise, probes)
+        if probes:
+            self._progress.stage("Bisection", probes)
+            underflowing = [self._problem.model.touching[name][0] for name in self._evidence.underflows]
+            steering = [*list(self._evidence.jumps)[:4], *underflowing]
+            self._learned.explore(allowed, steering, self._allowed_noise, probes)
         self._find_fastest(allowed)
 
     def _localize_pairs(self) -> Findings:
@@ -149,10 +153,15 @@ class Localizer:
         self._learned.refit()
         return True
 
-    def resume(self, earlier: Findings) -> Findings:
-        """Goes on from stored findings. For other floors than theirs, it looks for the answer again."""
+    def resume(self, earlier: Findings, orders_front: bool = False) -> Findings:
+        """Goes on from stored findings. For other floors than theirs, it looks for the answer again.
+
+        The probes that an obvious answer did without are made up for, once something depends on them.
+        """
         self._screen.resume(earlier)
-        if earlier.floors == self._problem.goals.limits:
+        prior = NoiseModel.prior(self._given.model, self._move.target).site_noise
+        lacks_probes = not self._move.quantizes and np.allclose(earlier.site_noise, prior, rtol=1e-3, atol=0)
+        if earlier.floors == self._problem.goals.limits and not (orders_front and lacks_probes and earlier.complete):
             return earlier
         self._learned.noise = replace(self._learned.noise, site_noise=earlier.site_noise)
         in_range, complete = self._move.moved(earlier.in_range), False
@@ -161,9 +170,11 @@ class Localizer:
         with suppress(OutOfTimeError):
             if not self._attempt(self._move.moved(earlier.fastest)):
                 self._widen(self._may_widen)
-                if not self._attempt(self._move.moved(earlier.fastest)):
-                    self._attempt(self._move.moved(earlier.answer))
-                    self._find_fastest(in_range)
+            if not self._attempt(self._move.moved(earlier.fastest)):
+                self._attempt(self._move.moved(earlier.answer))
+                self._bisect(in_range, self._budget(*_TO_FIND_FAULTS) * lacks_probes)
+            elif orders_front and lacks_probes:
+                self._bisect(in_range, self._budget(*_TO_ORDER_THE_FRONT))
             self._narrow()
             complete = True
         return self._findings(
@@ -186,17 +197,22 @@ class Localizer:
         """Leaves wide only the accumulators that the answer needs."""
         given, best = self._given, self._best
         if (self._move.wide & self._may_widen).any() and not self._keeps_all_wide():
-            self._progress.stage("Accumulators", (steps := self._budget(30, 5, 8, 40)) + 2)
+            self._progress.stage("Accumulators", (steps := self._budget(10, 5, 8, 40)) + 2)
             overflowing = given.model.mask(self._overflows) & self._may_widen
-            negligible = _NEGLIGIBLE_NOISE * self._screen.score(self._move.apply(best)).noise
+            before = self._screen.score(self._move.apply(best))
 
             def passes(wide: Mask) -> bool:
                 move = given.widening(wide).move
                 self._progress.advance()
-                load = given.goals.load(self._screen.score(move.apply(best)))
-                if load > 1 or load <= AMPLE_LOAD or not (wide & ~overflowing).any():
-                    return load <= 1
-                return self._noise_of_narrowing(move) <= negligible
+
+                def has_load(most: float) -> bool:
+                    return given.goals.load(self._screen.score(move.apply(best))) <= most
+
+                if not (wide & ~overflowing).any():
+                    return has_load(1)
+                if given.goals.load(before) <= AMPLE_LOAD and has_load(AMPLE_LOAD):
+                    return True
+                return self._noise_of_narrowing(move) <= _NEGLIGIBLE_NOISE * before.noise and has_load(1)
 
             wide = fewest_wide(given, best, overflowing, passes, steps)
             self._problem = given.widening(wide)
