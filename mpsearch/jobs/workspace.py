@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from mpsearch.data.sources import paths_among
@@ -154,7 +154,8 @@ class Workspace:
         inputs, deadline, progress = search.setup.inputs, search.worker.deadline, search.worker.progress
         if (standings := self.standings(search)) is None:
             raise KeyboardInterrupt
-        examiner, scratch = Examiner(original, search.meters[0].build, deadline, progress), self.folder.scratch
+        build = partial(search.meters[0].build, for_any_input=True)
+        examiner, scratch = Examiner(original, build, deadline, progress), self.folder.scratch
         opened = open_build_check(
             inputs.model, standings.study.description, inputs.options, scratch, deadline, progress
         )

@@ -99,7 +99,8 @@ class Meter(Protocol):
         A `final` timing must also hold in a sustained run.
         """
 
-    def build(self, assignment: Assignment) -> Engine: ...
+    def build(self, assignment: Assignment, for_any_input: bool = False) -> Engine:
+        """Unless it is `for_any_input`, the engine is only for the search's own cases."""
 
     def worst_case(self, assignment: Assignment) -> float | None:
         """Returns the similarity if accumulators that cannot be chosen are FP16, where its scores leave that open."""
@@ -158,10 +159,10 @@ class EmulatedMeter:
         setup = self.setup
         return [setup.measurement(item, self.screen.full(item), estimate(setup.seconds, item)) for item in assignments]
 
-    def build(self, assignment: Assignment) -> Engine:
+    def build(self, assignment: Assignment, for_any_input: bool = False) -> Engine:
         """The search's emulator watches only the running sums that its own cases could overflow."""
         scorer, samples = self.screen.scorer, self.setup.inputs.samples
-        if len(samples.data.entries) + len(samples.validation.entries) == len(samples.seen):
+        if not for_any_input or len(samples.data.entries) + len(samples.validation.entries) == len(samples.seen):
             return EmulatedEngine(scorer.runner(assignment))
         self.close()
         return EmulatedBackend(scorer.model, scorer.kernels, scorer.custom_ops).build(assignment)
@@ -211,7 +212,7 @@ class EngineMeter:
             scores = list(map(partial(with_headroom, setup.screen.scorer), assignments, scores))
         return list(map(setup.measurement, assignments, scores, timings))
 
-    def build(self, assignment: Assignment) -> Engine:
+    def build(self, assignment: Assignment, for_any_input: bool = False) -> Engine:
         return self.backend.build(assignment)
 
     def worst_case(self, assignment: Assignment) -> None:

@@ -70,7 +70,11 @@ def _has_the_obvious_answer(problem: Problem, screen: Screen) -> bool:
         problem, _least_price(problem, ~allowed), _least_price(without_range_guards(problem), problem.model.mask())
     ):
         return False
-    return problem.goals.passes(screen.score(problem.move.apply(cheapest(problem.cost, allowed, problem.forced))))
+    # A sum that needs its FP32 accumulator for its range might do without, if it were rescaled.
+    may_widen = problem.accumulate == "auto" and not screen.scorer.large_sums
+    tries = [problem, *[problem.widening(problem.model.can_widen)] * may_widen]
+    answers = (item.move.apply(cheapest(item.cost, allowed, item.forced)) for item in tries)
+    return any(problem.goals.passes(screen.score(answer)) for answer in answers)
 
 
 def _centring(setup: Setup, deadline: Deadline, progress: Progress) -> tuple[Offsets, Setup]:

@@ -197,7 +197,7 @@ class Localizer:
         """Leaves wide only the accumulators that the answer needs."""
         given, best = self._given, self._best
         if (self._move.wide & self._may_widen).any() and not self._keeps_all_wide():
-            self._progress.stage("Accumulators", (steps := self._budget(10, 5, 8, 40)) + 2)
+            self._progress.stage("Accumulators", (steps := self._budget(30, 5, 8, 40)) + 2)
             overflowing = given.model.mask(self._overflows) & self._may_widen
             before = self._screen.score(self._move.apply(best))
 
