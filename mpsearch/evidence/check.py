@@ -5,10 +5,12 @@ Only those are evidence. They are read in the order of their hashes, and a look 
 next one has inputs that no look has read.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import takewhile
+from typing import TypeVar
 
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.data.pool import Pool
@@ -22,10 +24,15 @@ from mpsearch.observe.reference import Case, Run, fp32_must_run
 from mpsearch.records.errors import CandidateError
 from mpsearch.records.evidence import Evidence, Look
 from mpsearch.records.measurement import Scores
+from mpsearch.records.signature import CaseInput
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
+from mpsearch.system.threads import in_order, threads_for
 
 _MOST_COUNTEREXAMPLES = 3
 _OUTSIDE = "lie outside --min-shapes and --max-shapes, and were not checked"
+Result = Reading | Scores
+"""The reading of one input, or the scores of a point that does not run on it."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ class _Check:
     validation: list[Reading] = field(default_factory=list)
     crash: Scores | None = None
     has_missed: bool = False
+    _fp32: Run | None = None
+    _opening: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
         samples, known = self.subject.inputs.samples, set(self.claim.steered)
@@ -76,12 +85,20 @@ class _Check:
         pools = samples.data if samples.identity.source == "real" else Pool(), samples.validation
         usable = ((pool[key] for key in pool.ids if key not in self.outside) for pool in pools)
         self.unseen = [self.reader.unseen_rows(found, known) for found in usable]
+        # An engine takes one input at a time, and a user's metric is only ever called in this thread.
+        is_emulated = self.subject.inputs.platform.environment.similarity_source == "emulated"
+        at_once = is_emulated and not self.subject.comparer.has_user_metric
+        self.threads = threads_for(self.subject.reference.shapes.values()) if at_once else 1
         self.total = sum(len(rows) for found in self.unseen for rows in found.values())
 
-    @cached_property
+    @property
     def fp32(self) -> Run:
-        inputs = self.subject.inputs
-        return self.stack.enter_context(open_observer(inputs.model, inputs.platform, inputs.settings, False)).run
+        with self._opening:
+            if self._fp32 is None:
+                inputs = self.subject.inputs
+                observer = open_observer(inputs.model, inputs.platform, inputs.settings, False)
+                self._fp32 = self.stack.enter_context(observer).run
+            return self._fp32
 
     def look(self) -> Look:
         samples, reference, (unseen, validating) = self.subject.inputs.samples, self.subject.reference, self.unseen
@@ -132,44 +149,70 @@ class _Check:
         cases = self.subject.reference.cases
         if rows and not (stops and self._stopped):
             self.progress.stage(title, len(rows))
-        for key, counted in rows.items():
+
+        def is_over() -> bool:
             hurried = stops and self.deadline.has_timed_out() and self._evidence().unseen >= self.needed
-            if self.crash or hurried or (stops and self._stopped):
-                return
-            self.deadline.check()
-            given = cases[key] if key in cases else pool[key]
-            if key not in self.outside:
-                with fp32_must_run(given.name):
-                    case = given if isinstance(given, Case) else self.subject.reference.case_of(given, self.fp32)
-                if case.label not in self.claim.unusable:
-                    blank = case.kind == "sample" and shows_nothing(case, self.subject.comparer.metrics)
-                    self._add(readings, case, () if blank else counted)
+            return bool(self.crash or hurried or (stops and self._stopped))
+
+        def read(given: CaseInput) -> Result | None:
+            with fp32_must_run(given.name):
+                case = given if isinstance(given, Case) else self.subject.reference.case_of(given, self.fp32)
+            blank = case.kind == "sample" and shows_nothing(case, self.subject.comparer.metrics)
+            return None if case.label in self.claim.unusable else self._result(case, () if blank else rows[given.id])
+
+        inputs = (cases[key] if key in cases else pool[key] for key in rows if key not in self.outside)
+        for _ in self._added(readings, read, inputs, is_over):
             self.progress.advance()
 
     def _read_copies(self) -> None:
         reference, ratios = self.subject.reference, list[float]()
-        for given in rolled_copies(reference, self.claim.seed) if any(self.goals.floors.values()) else ():
+
+        def is_over() -> bool:
             hurried = self.deadline.has_timed_out() and len(ratios) >= LEAST_COPIES
-            if self.crash or hurried or are_enough(ratios, self.subject.run_seconds):
-                return
-            self.deadline.check()
-            if not ratios:
-                self.progress.stage("Rolled copies")
+            return bool(self.crash or hurried or are_enough(ratios, self.subject.run_seconds))
+
+        def read(given: CaseInput) -> Result | None:
             try:
                 reference.require_usable(case := reference.case_of(given, self.fp32), self.subject.comparer)
             except CandidateError:
-                continue
-            self._add(self.data, case, ())
-            ratios.append(self.data[-1].error_ratio)
+                return None
+            return self._result(case, ())
 
-    def _add(self, readings: list[Reading], case: Case, counted: Sequence[int]) -> None:
+        copies = rolled_copies(reference, self.claim.seed) if any(self.goals.floors.values()) else ()
+        for reading in self._added(self.data, read, copies, is_over):
+            if not ratios:
+                self.progress.stage("Rolled copies")
+            ratios.append(reading.error_ratio)
+
+    def _added(
+        self,
+        readings: list[Reading],
+        read: Callable[[CaseInput], Result | None],
+        inputs: Iterable[CaseInput],
+        is_over: Callable[[], bool],
+    ) -> Iterator[Reading]:
+        """Adds readings in order until it `is_over`. Nobody learns the result of an input that was run ahead."""
+
+        def until_over(items: Iterable[T]) -> Iterator[T]:
+            for item in takewhile(lambda _: not is_over(), items):
+                self.deadline.check()
+                yield item
+
+        for result in until_over(in_order(read, until_over(inputs), self.threads)):
+            if isinstance(result, Scores):
+                self.crash = result
+            elif result:
+                readings.append(result)
+                self.has_missed |= result.error_ratio > 1
+                yield result
+
+    def _result(self, case: Case, counted: Sequence[int]) -> Result:
         try:
-            readings.append(self.reader.read(case, counted))
-            self.has_missed |= readings[-1].error_ratio > 1
+            return self.reader.read(case, counted)
         except ChildLostError:
             raise
         except CandidateError as error:
-            self.crash = Scores.of_failure(f"{case.name} fails: {error}", case.id)
+            return Scores.of_failure(f"{case.name} fails: {error}", case.id)
 
     def _has_failed(self) -> bool:
         """A look fails once its misses, the known ones too, are over the rate of all its inputs, read or not."""

@@ -1,6 +1,5 @@
 """Reads from a sample's FP32 tensors what the default metric needs: rankings, levels, near ties, detections."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -107,9 +106,10 @@ def _runners_up(node: Node, scores: Array, chosen: Array) -> Iterator[Array]:
     rows = np.moveaxis(scores, axis, -1).reshape(-1, scores.shape[axis]) * (1 if node.op_type == "ArgMax" else -1)
     best, index = chosen.ravel(), np.arange(len(rows))
     top, rows[rows <= -STILL_ENDLESS] = rows[index, best], np.nan
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+    with np.errstate(all="ignore"):
         # A common offset must not widen a tie, and nor must a mask.
-        size = np.fmin(np.nanmedian(np.nanstd(rows, axis=1)), np.nanmedian(np.abs(top)))
+        sizes = np.nanstd(rows[~np.isnan(rows).all(1)], axis=1), np.abs(top)
+        size = min((np.nanmedian(item) for item in sizes if not np.isnan(item).all()), default=np.nan)
     rows[index, best] = np.nan
     rows = np.where(rows >= (top - NEAR_TIE * size)[:, None], rows, -np.inf)
     for _ in range(_MOST_RUNNERS_UP):

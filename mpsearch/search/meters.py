@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mpsearch.backends.emulation.backend import EmulatedBackend, EmulatedEngine, estimate
+from mpsearch.backends.emulation.backend import EmulatedEngine, estimate
 from mpsearch.backends.isolation.backend import EngineBackend, EnginePlatform
 from mpsearch.backends.protocol import Engine
 from mpsearch.backends.timing import time_interleaved
@@ -160,12 +160,9 @@ class EmulatedMeter:
         return [setup.measurement(item, self.screen.full(item), estimate(setup.seconds, item)) for item in assignments]
 
     def build(self, assignment: Assignment, for_any_input: bool = False) -> Engine:
-        """The search's emulator watches only the running sums that its own cases could overflow."""
-        scorer, samples = self.screen.scorer, self.setup.inputs.samples
-        if not for_any_input or len(samples.data.entries) + len(samples.validation.entries) == len(samples.seen):
-            return EmulatedEngine(scorer.runner(assignment))
-        self.close()
-        return EmulatedBackend(scorer.model, scorer.kernels, scorer.custom_ops).build(assignment)
+        samples = self.setup.inputs.samples
+        has_more = len(samples.data.entries) + len(samples.validation.entries) > len(samples.seen)
+        return EmulatedEngine(self.screen.scorer.runner(assignment, for_any_input and has_more))
 
     def worst_case(self, assignment: Assignment) -> float | None:
         scorer = self.screen.scorer

@@ -1,10 +1,7 @@
 """Scores candidates by emulation, on a few hard cases first."""
 
 import copy
-import math
-import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
@@ -27,13 +24,11 @@ from mpsearch.records.study import Findings
 from mpsearch.search.localization.accumulators import sums_to_watch
 from mpsearch.similarity.comparer import Comparer
 from mpsearch.system.progress import Deadline
+from mpsearch.system.threads import in_order, threads_for, usual_size
 
 _FIRST_SIZE = 2
 _SMALL_TENSOR = 8_000
-"""On tensors of fewer elements than this, ONNX Runtime keeps only one core busy."""
-_MIDDLING_TENSOR = 100_000
-"""Up to this size, runs side by side are still quicker than one after another."""
-_MOST_THREADS = 4
+"""On tensors of fewer elements than this, runs side by side spend much of their time allocating."""
 
 
 @dataclass
@@ -59,11 +54,9 @@ class EmulatedScorer:
         self.watched = sums_to_watch(model, reference, self.headroom)
         stressed = {key: set(names) for key, names in self.stressed.items()}
         stressed[FP16] -= with_room(model, self.reference, comparer, self.headroom)
-        sizes = [math.prod(shape) for shape in self.reference.shapes.values()]
-        usual = sum(sizes) / (len(sizes) or 1)
-        self.threads = min(os.cpu_count() or 1, _MOST_THREADS) if usual < _MIDDLING_TENSOR else 1
+        self.threads = threads_for(shapes := self.reference.shapes.values())
         # Each run says whether it has TF32.
-        gates = stressed, (), self.watched, self.threads > 1 and usual < _SMALL_TENSOR, on_demand
+        gates = stressed, (), self.watched, self.threads > 1 and usual_size(shapes) < _SMALL_TENSOR, on_demand
         self.emulator = Emulator(model, replace(kernels, tf32=True), self.custom_ops, *gates)
         self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
         self._recent = RecentRuns()
@@ -84,11 +77,11 @@ class EmulatedScorer:
         """The peak in FP32 of each watched running sum outside bodies, by position."""
         peaks: dict[int, Peak] = {}
         cases = [case for case in self.reference.cases.values() if case.kind != "empty row"]
-        with ThreadPoolExecutor(self.threads) as pool:
-            for case, found in zip(cases, pool.map(self.emulator.sum_peaks, (x.sample for x in cases)), strict=True):
-                for position, top in found.items():
-                    if position not in peaks or top > peaks[position].magnitude:
-                        peaks[position] = Peak(top, case.id, top)
+        found = in_order(self.emulator.sum_peaks, (case.sample for case in cases), self.threads)
+        for case, tops in zip(cases, found, strict=True):
+            for position, top in tops.items():
+                if position not in peaks or top > peaks[position].magnitude:
+                    peaks[position] = Peak(top, case.id, top)
         return peaks
 
     @cached_property
@@ -123,9 +116,10 @@ class EmulatedScorer:
             task = runs.task
         return (self.comparer.tolerating(0) if strict else self.comparer).scores(rows, self.reference.stress, task)
 
-    def runner(self, assignment: Assignment) -> Run:
-        """Runs the assignment as an engine would."""
-        run = self.emulator.runner(assignment, tf32=self.kernels.tf32)
+    def runner(self, assignment: Assignment, for_any_input: bool = False) -> Run:
+        """Runs it as an engine would. The search itself watches only the sums that its own cases could overflow."""
+        emulator = self.emulator.watching_all() if for_any_input else self.emulator
+        run = emulator.runner(assignment, tf32=self.kernels.tf32)
         return run if self.reference.feedback else self._recent.remembering(run, (assignment, self.kernels.tf32))
 
     def hardest_first(self, assignment: Assignment, ids: Iterable[str]) -> list[str]:
@@ -140,11 +134,9 @@ class EmulatedScorer:
         at_once = self.threads > 1 and len(new) > 1 and not self.comparer.has_user_metric
         if at_once and (run := self._runner(assignment, headroom, tf32)):
             compare_on = partial(result_of, run, self.reference, self.comparer, kept=runs.kept)
-            with ThreadPoolExecutor(self.threads) as pool:
-                for start in range(0, len(new), self.threads):
-                    self.deadline.check()
-                    now = new[start : start + self.threads]
-                    runs.rows.update(zip([case.id for case in now], pool.map(compare_on, now), strict=True))
+            for case, result in zip(new, in_order(compare_on, new, self.threads), strict=True):
+                runs.rows[case.id] = result
+                self.deadline.check()
         return {case.id: self._row(assignment, case, headroom, tf32) for case in cases}
 
     def _runs(self, assignment: Assignment, headroom: float, tf32: bool) -> _Runs:

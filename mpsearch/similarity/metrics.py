@@ -44,16 +44,25 @@ class Comparison:
 BROKEN = Comparison(0.0, 1.0)
 
 
+def dot(first: Array, second: Array) -> Array:
+    """Sums products along the last axis without BLAS, whose threads would spin beside the model's next run."""
+    return np.asarray(np.einsum("...i,...i->...", first, second))
+
+
+def norm(values: Array) -> float:
+    return math.sqrt(dot(flat := values.ravel(), flat))
+
+
 def relative_l2(reference: Floats, actual: Floats) -> float:
     """Against an all-zero reference, the absolute error."""
-    return float(np.linalg.norm(actual - reference) / (np.linalg.norm(reference) or 1))
+    return norm(actual - reference) / (norm(reference) or 1)
 
 
 def _cosine(reference: Floats, actual: Floats) -> float:
     if np.array_equal(reference, actual):
         return 1.0
-    lengths = np.linalg.norm(reference) * np.linalg.norm(actual)
-    return 0.5 + 0.5 * float(reference @ actual / lengths if lengths else 0)
+    lengths = norm(reference) * norm(actual)
+    return 0.5 + 0.5 * float(dot(reference, actual) / lengths if lengths else 0)
 
 
 def _top1(reference: Array, actual: Array, error: float) -> Comparison:
@@ -91,7 +100,7 @@ def compare(metric: str, reference: Array, actual: Array, options: Options) -> C
         case "cosine":
             similarity = min(_cosine(want, got), 1.0)
         case "euclidean":
-            similarity = 1 / (1 + float(np.linalg.norm(got - want)))
+            similarity = 1 / (1 + norm(got - want))
         case "relative":
             similarity = float(np.mean((got == want) | (np.abs(got - want) < options.threshold * np.abs(want))))
         case "allclose":

@@ -8,7 +8,7 @@ from scipy.special import fdtri
 
 from mpsearch.records.formats import Array, Floats
 from mpsearch.records.manifest import Filler, OutputKind, Part
-from mpsearch.similarity.metrics import BROKEN, Comparison, relative_l2
+from mpsearch.similarity.metrics import BROKEN, Comparison, dot, relative_l2
 
 ALL_BUT_ZERO = 0.01
 """A part this much smaller than on the median sample is judged against its usual size."""
@@ -169,7 +169,7 @@ def _by_chance(elements: Floats) -> Floats:
 
 
 def _squares(rows: Array) -> Array:
-    return np.asarray(rows.sum(1) if rows.dtype == bool else np.vecdot(rows, rows))
+    return np.asarray(rows.sum(1) if rows.dtype == bool else dot(rows, rows))
 
 
 def _filler_error(kind: OutputKind, want: Floats, got: Floats, largest_result: float) -> float:

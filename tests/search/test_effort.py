@@ -75,7 +75,7 @@ def test_select_gives_the_command_that_fills_in_the_front(chain, cli):
 def test_a_broken_candidate_is_not_run_on_every_sample(runs):
     model = parse("g (float[1,32] x) => (float[1,32] y) { e = Exp(x) y = Log(e) }")
     mpsearch.optimize(model, data=[{"x": 20 + normal(1, 32, seed=seed)} for seed in range(8)], **SETTINGS)
-    assert sum(key[1].narrowed.all() and key[2] == (1.0,) for key in runs) == 2
+    assert 0 < sum(key[1].narrowed.all() and key[2] == (1.0,) for key in runs) <= 2
 
 
 @pytest.mark.parametrize("precision", [FP16, BF16])

@@ -4,10 +4,12 @@ ONNX Runtime computes an FP16 graph in FP32 without rounding between nodes, whic
 stays FP32, and gates do the rounding. They also stand for FP16 accumulators and TF32. Fusion is not emulated.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnxruntime
@@ -135,6 +137,12 @@ class Emulator:
         feeds = self._feeds(session, self._lowering.lower(self.model.all_fp32()), True, 1.0, tf32=False)
         found = session.cpu.run(feeds | sample | session.accumulators.survey() | session.accumulators.halves(feeds))
         return {position: peak(found[name]) for name, position in session.accumulators.peaks.items()}
+
+    def watching_all(self) -> Self:
+        """Returns an emulator for inputs that may overflow any running sum. It shares the rounded weights."""
+        other = copy.copy(self)
+        other._watched, other._sessions = self.model.flexible, {}
+        return other
 
     def expect_all_gates(self) -> None:
         """From now on, a session that is opened has every gate."""
