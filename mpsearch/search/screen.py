@@ -237,8 +237,12 @@ class Screen:
         if not self._goals.passes(scores) and not self.rejection(assignment):
             likely = (key for key in ids if key not in stress or self._is_hopeless(scorer.on(assignment, [key])))
             if (worst := scorer.hardest_first(assignment, likely)[0]) not in self.cases:
-                self.cases = [worst, *self.cases][: self._size + _FIRST_SIZE]
+                # Probes run on the first cases, and learn nothing from one that only has to be finite.
+                self.cases = sorted([worst, *self.cases][: self._size + _FIRST_SIZE], key=self._shows_no_error)
         return with_headroom(scorer, assignment, scores) if count >= len(order) else scores
+
+    def _shows_no_error(self, key: str) -> bool:
+        return self._reference.cases[key].finite_only
 
     def _is_hopeless(self, scores: Scores) -> bool:
         lowest = scores.lowest

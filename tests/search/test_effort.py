@@ -14,6 +14,7 @@ from mpsearch.cli import terminal
 from mpsearch.records.formats import BF16, FORMATS, FP16
 from mpsearch.search.choice import hypervolume
 from mpsearch.search.localization.sensitivity import Sensitivity
+from tests.emulation import emulated_setup
 from tests.graphs import normal, parse, save
 
 SETTINGS = {"backend": "emulate", "objective": "fp16-share", "out": "out"}
@@ -104,3 +105,13 @@ def test_progress_says_how_long_a_stage_may_still_take(monkeypatch, capsys):
     screen.advance()
     monkeypatch.undo()
     assert "Bisection: 1 of at most 4, up to 36 s left" in capsys.readouterr().err
+
+
+def test_a_case_that_only_has_to_be_finite_does_not_lead_the_screen():
+    text = """g (float[1,6,8] x, int64[1,6] attention_mask) => (float[1,6,8] y) <int64[1] last = {-1}> {
+        m = Cast<to = 1>(attention_mask) n = ReduceSum(m, last) d = Add(n, tiny) s = Mul(x, large) y = Div(s, d) }"""
+    path = save(parse(text, 17, tiny=np.float32(1e-3), large=np.float32(100)))
+    data = [{"x": normal(1, 6, 8, seed=seed), "attention_mask": np.array([[1] * 4 + [0] * 2])} for seed in range(4)]
+    setup = emulated_setup(path, mpsearch.Options(data=data, backend="emulate"))
+    assert setup.screen.score(setup.problem.model.all_fp16()).outputs["y"].worst_stress[1] == 0
+    assert [setup.reference.cases[key].finite_only for key in setup.screen.cases] == [False, False, True]
