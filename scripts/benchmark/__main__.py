@@ -12,6 +12,7 @@ examples  DistilGPT-2 with its cache, and an SST-2 classifier under --max-drop
 timings   the cost model against a CSV file of TensorRT latencies: give its path in place of a model
 bounds    the stated failure rate beside the true one, on 20 random splits of the T5 encoder's texts
 converter the whole command beside one AutoCast conversion, on 8 samples; also zoo/MODEL
+commands  the time of apply, verify, select, estimate and debug
 speed     the search's time on long models, beside AutoCast
 front     hypervolume, beside exhaustive search, TPE and NSGA-II
 memory    peak memory with a model over 2 GB, and with 1,000 samples
@@ -40,6 +41,7 @@ JOBS = (
     "timings",
     "bounds",
     "converter",
+    "commands",
     "speed",
     "front",
     "memory",

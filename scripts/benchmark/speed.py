@@ -29,7 +29,7 @@ def afresh(command: list, out: Path) -> tuple[float, float]:
 
 def main() -> None:
     seconds = {}
-    # A short search varies by a fifth from run to run, so it is repeated, without and with rescaling in turn.
+    # A short search varies by a fifth from run to run, so it is repeated.
     for size, repeats in ((3000, 3), (30000, 1)):
         folder = RUNS / f"long-{size}"
         shutil.rmtree(folder, ignore_errors=True)
@@ -37,17 +37,9 @@ def main() -> None:
         for objective in ("qps", "fp16-share"):
             arguments = "--data", folder / "search", "--objective", objective, "--backend=emulate", "--no-build-check"
             command = mpsearch("optimize", folder / "model.onnx", *arguments)
-            runs = [
-                [afresh(command + flags, folder / objective) for flags in (["--no-rescale"], [])]
-                for _ in range(repeats)
-            ]
-            (took, peak), (scaled, scaled_peak) = np.median(runs, axis=0)
+            took, peak = np.median([afresh(command, folder / objective) for _ in range(repeats)], axis=0)
             growth = took / seconds.setdefault(objective, took)
-            print(f"mpsearch, {size} nodes, {objective}: {took:.0f} s ({growth:.1f}x), {peak:.2f} GB")
-            ratios = ", ".join(f"{second[0] / first[0]:.2f}" for first, second in runs)
-            print(
-                f"  with rescaling: {scaled:.0f} s, {scaled / took:.2f}x ({ratios}), {scaled_peak:.2f} GB", flush=True
-            )
+            print(f"mpsearch, {size} nodes, {objective}: {took:.0f} s ({growth:.1f}x), {peak:.2f} GB", flush=True)
     folder = RUNS / "long-3000"
     took = timed(mpsearch("select", folder / "fp16-share"), folder / "build.log")[1]
     print(f"select with the build check, 3000 nodes: {took:.0f} s", flush=True)
