@@ -74,7 +74,7 @@ class Comparator:
         """The model's outputs, on every sample."""
         try:
             with closing(self._backend.build(assignment)) as engine:
-                return score_run(engine.run, self.reference, self.comparer)
+                return score_run(engine.run, self.reference, self.comparer, emulates=not self.is_engine)
         except CandidateError as error:
             return Scores.of_failure(error)
 

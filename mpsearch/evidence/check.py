@@ -17,6 +17,7 @@ from mpsearch.data.pool import Pool
 from mpsearch.evidence.bounds import USUAL_RATE, inputs_needed, rate_bound, risk_of
 from mpsearch.evidence.copies import LEAST_COPIES, are_enough, rolled_copies
 from mpsearch.evidence.readings import Reader, Reading, keys_among, open_drops, scores_of
+from mpsearch.evidence.scoring import emulation_threads
 from mpsearch.evidence.setup import Subject
 from mpsearch.observe.blindness import shows_nothing
 from mpsearch.observe.observation import open_observer
@@ -26,7 +27,7 @@ from mpsearch.records.evidence import Evidence, Look
 from mpsearch.records.measurement import Scores
 from mpsearch.records.signature import CaseInput
 from mpsearch.system.progress import Deadline, OutOfTimeError, Progress
-from mpsearch.system.threads import in_order, threads_for
+from mpsearch.system.threads import in_order
 
 _MOST_COUNTEREXAMPLES = 3
 _OUTSIDE = "lie outside --min-shapes and --max-shapes, and were not checked"
@@ -85,10 +86,8 @@ class _Check:
         pools = samples.data if samples.identity.source == "real" else Pool(), samples.validation
         usable = ((pool[key] for key in pool.ids if key not in self.outside) for pool in pools)
         self.unseen = [self.reader.unseen_rows(found, known) for found in usable]
-        # An engine takes one input at a time, and a user's metric is only ever called in this thread.
         is_emulated = self.subject.inputs.platform.environment.similarity_source == "emulated"
-        at_once = is_emulated and not self.subject.comparer.has_user_metric
-        self.threads = threads_for(self.subject.reference.shapes.values()) if at_once else 1
+        self.threads = emulation_threads(self.subject.reference, self.subject.comparer) if is_emulated else 1
         self.total = sum(len(rows) for found in self.unseen for rows in found.values())
 
     @property

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable
+from functools import partial
 
 from mpsearch.backends.isolation.parent import ChildLostError
 from mpsearch.observe.reference import Case, Reference, Run, task_score
@@ -11,6 +12,7 @@ from mpsearch.records.options import Options
 from mpsearch.records.signature import Outputs
 from mpsearch.similarity.comparer import Comparer, Row, summarize
 from mpsearch.similarity.metrics import AUTOMATIC, DEFAULT_FLOORS, Comparison, compare
+from mpsearch.system.threads import in_order, threads_for
 
 Result = Row | Scores
 """The comparison on one case, or the scores of a candidate that does not run on it."""
@@ -32,11 +34,24 @@ def result_of(
     return row
 
 
-def score_run(run: Run, reference: Reference, comparer: Comparer, skipped: Collection[str] = ()) -> Scores:
-    """Scores on every case, or up to the first on which it does not run. `skipped` holds labels of stress cases."""
+def emulation_threads(reference: Reference, comparer: Comparer) -> int:
+    """Returns how many cases to emulate at once. A user's metric is only ever called in the job's own thread."""
+    return 1 if comparer.has_user_metric else threads_for(reference.shapes.values())
+
+
+def score_run(
+    run: Run, reference: Reference, comparer: Comparer, skipped: Collection[str] = (), emulates: bool = False
+) -> Scores:
+    """Scores on every case, or up to the first on which it does not run. `skipped` holds labels of stress cases.
+
+    A `run` that `emulates` may be given several cases at once.
+    """
     rows, kept = {}, dict[str, Outputs]()
-    for case in (case for case in reference.cases.values() if case.label not in skipped):
-        if isinstance(result := result_of(run, reference, comparer, case, kept), Scores):
+    cases = [case for case in reference.cases.values() if case.label not in skipped]
+    threads = emulation_threads(reference, comparer) if emulates else 1
+    results = in_order(partial(result_of, run, reference, comparer, kept=kept), cases, threads)
+    for case, result in zip(cases, results, strict=True):
+        if isinstance(result, Scores):
             return result
         rows[case.id] = result
     return comparer.scores(rows, reference.stress, task_score(comparer, reference.samples, kept))

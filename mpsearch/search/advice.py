@@ -70,7 +70,7 @@ def on_padding(setup: Setup, choice: Choice, findings: Findings | None, deadline
         return
     with suppress(OutOfTimeError):
         deadline.check()
-        scorers = screen.scorer, screen.scorer.afresh(comparer=comparer.unpadded())
+        scorers = screen.scorer, screen.scorer.with_comparer(comparer.unpadded())
         whole, used = (partial(scorer.on, fastest, setup.reference.cases) for scorer in scorers)
         if (load := problem.goals.load(whole())) > 1 and load > 2 * problem.goals.load(used()):
             before, after = (min(scores().lowest.values()) for scores in (whole, used))

@@ -169,7 +169,7 @@ class EmulatedMeter:
         if not scorer.model.fixed_accumulators(assignment):
             return None
         run = scorer.emulator.runner(assignment, tf32=scorer.kernels.tf32, worst_case=True)
-        scores = score_run(run, scorer.reference, scorer.comparer, scorer.reference.stress.values())
+        scores = score_run(run, scorer.reference, scorer.comparer, scorer.reference.stress.values(), emulates=True)
         return None if scores.failure else scores.similarity
 
     def discard(self, assignments: Collection[Assignment]) -> None:

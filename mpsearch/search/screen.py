@@ -11,7 +11,7 @@ import numpy as np
 from mpsearch.backends.emulation.backend import Emulator
 from mpsearch.backends.emulation.recent import RecentRuns
 from mpsearch.cost.kernels import Kernels
-from mpsearch.evidence.scoring import Result, result_of
+from mpsearch.evidence.scoring import Result, emulation_threads, result_of
 from mpsearch.evidence.setup import Subject
 from mpsearch.mend.clamping import with_room
 from mpsearch.model.graph import Model
@@ -24,7 +24,7 @@ from mpsearch.records.study import Findings
 from mpsearch.search.localization.accumulators import sums_to_watch
 from mpsearch.similarity.comparer import Comparer
 from mpsearch.system.progress import Deadline
-from mpsearch.system.threads import in_order, threads_for, usual_size
+from mpsearch.system.threads import in_order, usual_size
 
 _FIRST_SIZE = 2
 _SMALL_TENSOR = 8_000
@@ -54,9 +54,15 @@ class EmulatedScorer:
         self.watched = sums_to_watch(model, reference, self.headroom)
         stressed = {key: set(names) for key, names in self.stressed.items()}
         stressed[FP16] -= with_room(model, self.reference, comparer, self.headroom)
-        self.threads = threads_for(shapes := self.reference.shapes.values())
+        self.threads = emulation_threads(reference, comparer)
         # Each run says whether it has TF32.
-        gates = stressed, (), self.watched, self.threads > 1 and usual_size(shapes) < _SMALL_TENSOR, on_demand
+        gates = (
+            stressed,
+            (),
+            self.watched,
+            self.threads > 1 and usual_size(reference.shapes.values()) < _SMALL_TENSOR,
+            on_demand,
+        )
         self.emulator = Emulator(model, replace(kernels, tf32=True), self.custom_ops, *gates)
         self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
         self._recent = RecentRuns()
@@ -66,10 +72,10 @@ class EmulatedScorer:
         scorer.kernels = replace(self.kernels, tf32=tf32)
         return scorer
 
-    def afresh(self, reference: Reference | None = None, comparer: Comparer | None = None) -> Self:
-        """Returns a scorer with the same emulator and inputs, whose runs do not count towards this one's budgets."""
+    def with_comparer(self, comparer: Comparer) -> Self:
+        """Returns a scorer with the same emulator and inputs."""
         scorer = copy.copy(self)
-        scorer.reference, scorer.comparer, scorer._rows = reference or self.reference, comparer or self.comparer, {}
+        scorer.comparer, scorer._rows = comparer, {}
         return scorer
 
     @cached_property
@@ -127,12 +133,11 @@ class EmulatedScorer:
         return sorted(rows, key=lambda key: -(2 if isinstance(row := rows[key], Scores) else self.comparer.noise(row)))
 
     def _rows_of(self, assignment: Assignment, ids: list[str], headroom: float, tf32: bool) -> dict[str, Result]:
-        """Runs a few samples at once where that is faster. A user's metric is only ever called in this thread."""
+        """Runs a few samples at once where that is faster."""
         runs, cases = self._runs(assignment, headroom, tf32), [self.reference.cases[key] for key in ids]
         usual = (case for case in cases if not case.seconds and (headroom == 1 or case.kind != "empty row"))
         new = [case for case in dict.fromkeys(usual) if case.id not in runs.rows]
-        at_once = self.threads > 1 and len(new) > 1 and not self.comparer.has_user_metric
-        if at_once and (run := self._runner(assignment, headroom, tf32)):
+        if self.threads > 1 and len(new) > 1 and (run := self._runner(assignment, headroom, tf32)):
             compare_on = partial(result_of, run, self.reference, self.comparer, kept=runs.kept)
             for case, result in zip(new, in_order(compare_on, new, self.threads), strict=True):
                 runs.rows[case.id] = result
