@@ -208,7 +208,7 @@ def test_a_timeout_before_any_answer_is_a_missed_goal(cli):
 
 
 def test_a_crash_is_no_similarity_and_refutes_nothing_for_good(monkeypatch):
-    def crash(*_):
+    def crash(*_, **__):
         raise CandidateError("the device is gone")
 
     with monkeypatch.context() as patch:
