@@ -158,6 +158,9 @@ class Emulator:
                 self._reopenings += session is not None
                 gated = needed | session.gated if session else needed
                 gated = gated if self._reopenings < _MOST_REOPENINGS else self._everything
+                # The new session should not have to fit in memory beside the old one.
+                del session
+                self._sessions.pop(precisions, None)
                 self._sessions[precisions] = self._open(precisions, gated)
             return self._sessions[precisions]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from mpsearch.records.signature import Outputs, Sample
 
-_MOST_BYTES = 1 << 27
+_MOST_BYTES = 1 << 26
 _MOST_RUNS = 256
 
 
