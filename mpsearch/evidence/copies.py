@@ -45,7 +45,7 @@ def _copies(reference: Reference, case: Case, rng: np.random.Generator, only: in
 
 
 def are_enough(error_ratios: Sequence[float], run_seconds: float) -> bool:
-    """Tells whether the copies have had their time, or have errors that are tight and far under the floor."""
+    """Tells whether the copies have had their time, which is the shorter the tighter and smaller their errors are."""
     limits = _MOST_COPIES / 4, _MOST_COPIES, _MOST_COPIES
     least, usual, most = np.clip(np.divide(_SECONDS, 2 * run_seconds), LEAST_COPIES, limits)
     if (count := len(ratios := np.array(error_ratios))) < least:

@@ -55,15 +55,16 @@ class EmulatedScorer:
         stressed = {key: set(names) for key, names in self.stressed.items()}
         stressed[FP16] -= with_room(model, self.reference, comparer, self.headroom)
         self.threads = emulation_threads(reference, comparer)
-        # Each run says whether it has TF32.
-        gates = (
+        concurrent = self.threads > 1 and usual_size(reference.shapes.values()) < _SMALL_TENSOR
+        self.emulator = Emulator(
+            model,
+            replace(kernels, tf32=True),  # Each run says whether it has TF32.
+            self.custom_ops,
             stressed,
-            (),
-            self.watched,
-            self.threads > 1 and usual_size(reference.shapes.values()) < _SMALL_TENSOR,
-            on_demand,
+            watched=self.watched,
+            concurrent=concurrent,
+            on_demand=on_demand,
         )
-        self.emulator = Emulator(model, replace(kernels, tf32=True), self.custom_ops, *gates)
         self._rows: dict[Assignment, dict[tuple[float, bool], _Runs]] = {}
         self._recent = RecentRuns()
 

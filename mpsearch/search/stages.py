@@ -41,7 +41,7 @@ class Search:
         self.setup, self.meters, self.worker = setup, meters, worker
         self._study, self._deadline = worker.study, worker.deadline
         self._loop, self._policy, self._options = TrialLoop(setup, worker), meters[0].policy, setup.inputs.options
-        self._trials, self._goals = self._policy.trials, setup.problem.goals
+        self._goals = setup.problem.goals
         self._counterexamples = setup.reference.of_kind("counterexample")
         self.problems: dict[Precision, Problem] = {}
         """The problem of each move that it has come to."""
@@ -100,14 +100,14 @@ class Search:
         """Returns how many trials the study may have after this move. By default, later moves add to the first's."""
         move, policy = targets.index(findings.precision), self._policy
         if self._options.trials:
-            return math.ceil(self._trials * _MOVE_SHARE ** (len(targets) - 1 - move))
+            return math.ceil(policy.trials * _MOVE_SHARE ** (len(targets) - 1 - move))
         known = 2 + len(self.setup.survey.seeds)
         if findings.precision in QUANTIZED:
             return max(spent, known) + policy.quantized_trials
         if targets[-1] in QUANTIZED and policy.answer_is_free and findings.answer == findings.fastest:
             # Nothing faster is left to find in floats, and the front's trials are of more use in 8 bits.
             return max(spent, known) + 1
-        return math.ceil(self._trials * _MOVE_SHARE**-move)
+        return math.ceil(policy.trials * _MOVE_SHARE**-move)
 
     def _measure_baselines(self) -> bool:
         """Returns False if FP32 itself misses the floor, so that there is nothing to search."""

@@ -138,7 +138,7 @@ def _rounding_session(precision: Precision) -> Any:
 
 
 def rounded_to(precision: Precision, values: Array) -> Array:
-    """Returns in FP32 what a float format holds of FP32 values. On large arrays, NumPy takes ten times as long."""
+    """Returns in FP32 what a float format holds of FP32 values. NumPy is slower on large arrays."""
     rounded: Array = _rounding_session(precision).run(None, {"values": values})[0]
     return rounded
 
